@@ -1,0 +1,33 @@
+"""Errors that a client is told about. Each protocol gives them its own shape."""
+
+
+class RequestError(Exception):
+    """The message names the cause, and holds no prompt text or key."""
+
+    def __init__(self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.status = status
+        self.param = param
+        self.code = code
+
+
+class ContextOverflowError(RequestError):
+    """Harnesses match this code and wording to know that they should compact."""
+
+    def __init__(self, tokens: int, limit: int) -> None:
+        super().__init__(
+            f"This model's maximum context length is {limit} tokens. "
+            f"The request ({tokens} tokens) exceeds the available context size.",
+            param="messages",
+            code="context_length_exceeded",
+        )
+        self.tokens = tokens
+        self.limit = limit
+
+
+class QueueFullError(RequestError):
+    def __init__(self, limit: int) -> None:
+        super().__init__(
+            f"The queue is full ({limit} requests; see --max-queue). Try again soon.", status=429, code="queue_full"
+        )

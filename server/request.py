@@ -1,0 +1,78 @@
+"""The one internal request, into which every protocol is translated."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    # JSON text. In history it may be broken.
+    arguments: str
+
+
+@dataclass(frozen=True)
+class Message:
+    """Content parts are flattened, and the developer role is `system`."""
+
+    role: Role
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    # With `required`: the one tool that must be called.
+    named_tool: str | None = None
+    parallel_tool_calls: bool = True
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    # None leaves each of these to the server's settings. A budget is in tokens, and -1 is unlimited.
+    thinking: bool | None = None
+    reasoning_effort: str | None = None
+    reasoning_budget: int | None = None
+
+
+@dataclass(frozen=True)
+class OutputFormat:
+    """What the answer must be: JSON under a schema, or the language of a GBNF grammar."""
+
+    schema: Mapping[str, Any] | None = None
+    grammar: str | None = None
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    id: str
+    # A conversation to render, raw text, or token ids.
+    input: Conversation | str | tuple[int, ...]
+    # Only what the client set, by the field names of `speculative.SamplingParams`.
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    n: int = 1
+    # How many alternatives to report with each token's log probability. None reports nothing.
+    logprobs: int | None = None
+    output_format: OutputFormat | None = None
+    cache_prompt: bool = True
+    # Who asks: a digest of the API key, or empty. Nothing is shared between owners, or between salts.
+    owner: str = ""
+    cache_salt: str = ""
+    prediction: str = ""
+    drafts: bool = True

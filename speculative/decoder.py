@@ -1,0 +1,32 @@
+"""The seam between the engine and its caller: who picks tokens, and who says when to stop."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Logits = NDArray[np.float32]
+
+
+class Decoder(Protocol):
+    """Belongs to the caller, so a request keeps its random state and its parsers when it is parked.
+
+    The engine calls `pick` and then `accept` exactly once for each emitted token, in order. A decoder
+    never sees a rejected draft token, so it never has to undo anything.
+    """
+
+    def pick(self, logits: Logits) -> int:
+        """Choose the next token with one random draw. The row is read-only, and valid only during the call."""
+
+    def accept(self, token: int) -> str | None:
+        """Advance by the token just picked. Return a finish reason to end the sequence."""
+
+    def remaining(self) -> int | None:
+        """The most tokens that may still be emitted, if there is a limit."""
+
+    def forced(self) -> list[int]:
+        """The tokens that a grammar leaves as the only way on. Changes nothing."""
+
+    def allowed(self, draft: Sequence[int]) -> int:
+        """How many leading draft tokens a grammar permits. Changes nothing."""

@@ -1,0 +1,77 @@
+"""What a drafter is. A drafter's bug can cost speed, but can never change the output."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from speculative.sequence import Blob, Sequence
+from speculative.target import Hidden
+
+
+@dataclass(frozen=True)
+class Guess:
+    """One drafted token."""
+
+    token: int
+    # The policy learns an acceptance rate for each kind of each drafter. It holds no text.
+    kind: Hashable
+    # The chance of acceptance to assume for this kind until there is evidence, given that all before it were kept.
+    prior: float
+
+
+class Drafter(ABC):
+    """Proposes what follows `sequence.tokens`. Text drafters rebuild their state from the tokens alone."""
+
+    name: str
+
+    def begin(self, sequence: Sequence) -> None:  # noqa: B027
+        """The sequence has a new prompt, which may have nothing in common with the last."""
+
+    def read(self, sequence: Sequence) -> None:  # noqa: B027
+        """A chunk of the prompt was evaluated: a chance to spread long indexing over the steps."""
+
+    @abstractmethod
+    def propose(self, sequence: Sequence, limit: int) -> list[Guess]:
+        """Up to `limit` tokens. The newest known token is not yet evaluated."""
+
+    def verified(self, sequence: Sequence, drafted: int, accepted: int) -> None:  # noqa: B027
+        """This drafter's own draft was sent, and so much of it was kept."""
+
+    def end(self, sequence: Sequence) -> None:  # noqa: B027
+        """The request finished or was cancelled. `sequence.tokens` holds its prompt and reply."""
+
+
+class ModelDrafter(Drafter):
+    """A drafter with model memory, which the engine keeps in step with the target's.
+
+    Each proposed token costs a pass of its own, so `limit` should be no more than will be used.
+    """
+
+    # The longest draft that it makes.
+    n_max: int
+
+    @abstractmethod
+    def follow(self, seq: int, start: int, tokens: list[int], hidden: Hidden | None) -> None:
+        """The target evaluated and kept these tokens, whoever drafted them."""
+
+    @abstractmethod
+    def in_step(self, seq: int, length: int) -> bool:
+        """Whether its memory stands where the target's does."""
+
+    def overlap(self, seq: int, length: int) -> int:
+        """How many tokens before `length` the target must evaluate again for this drafter to resume there."""
+        return 0
+
+    @abstractmethod
+    def trim(self, seq: int, length: int) -> None:
+        """The target was trimmed to `length`, with the overlap allowed for. Zero forgets everything."""
+
+    @abstractmethod
+    def save(self, seq: int, *, partial: bool) -> Blob: ...
+
+    @abstractmethod
+    def load(self, seq: int, length: int, state: Blob, *, partial: bool) -> bool:
+        """The target was put back to `length` tokens, from a checkpoint (`partial`) or a snapshot."""
+
+    @abstractmethod
+    def close(self) -> None: ...

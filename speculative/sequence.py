@@ -1,0 +1,86 @@
+"""What the engine knows about one sequence, and the saved forms of that."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from speculative.decoder import Decoder
+
+Blob = bytes | bytearray | memoryview
+
+
+@dataclass(frozen=True)
+class DraftHints:
+    """A request's wishes about drafting. They never change its output."""
+
+    # Text drafters share what they learn only between sequences of one scope.
+    scope: str = ""
+    # Text that the caller expects the reply to resemble.
+    prediction: tuple[int, ...] = ()
+    enabled: bool = True
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The part of the state at `length` tokens that trimming cannot bring back.
+
+    It is valid for any sequence whose first `length` evaluated tokens are those that it was taken on.
+    """
+
+    length: int
+    state: Blob
+    drafters: Mapping[str, Blob] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.state) + sum(map(len, self.drafters.values()))
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A whole sequence outside the context: its evaluated tokens, and the state of the target and model drafters."""
+
+    tokens: tuple[int, ...]
+    state: Blob
+    drafters: Mapping[str, Blob] = field(default_factory=dict)
+    checkpoints: tuple[Checkpoint, ...] = ()
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.state) + sum(map(len, self.drafters.values())) + sum(c.nbytes for c in self.checkpoints)
+
+
+@dataclass
+class DraftCounts:
+    """Draft tokens sent to the target and kept, by source. Replayed tokens are in neither."""
+
+    drafted: Counter[str] = field(default_factory=Counter)
+    accepted: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Only the engine writes to it, but its owner may drop items from `checkpoints`.
+
+    Invariants: `evaluated <= len(tokens)`; the target's memory holds exactly `tokens[:evaluated]`; `checkpoints`
+    ascend, and none is longer than `evaluated`. Between `begin` and its end, `tokens` only grows.
+    """
+
+    id: int
+    tokens: list[int] = field(default_factory=list)
+    evaluated: int = 0
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    # The rest is set by `Engine.begin`. There is no decoder while the sequence is idle.
+    decoder: Decoder | None = None
+    prompt_length: int = 0
+    hints: DraftHints = DraftHints()
+    counts: DraftCounts = field(default_factory=DraftCounts)
+
+    @property
+    def backlog(self) -> int:
+        """Known tokens that are not yet evaluated: a prompt's rest, a replay, or just the newest token."""
+        return len(self.tokens) - self.evaluated
+
+    @property
+    def generating(self) -> bool:
+        return self.decoder is not None and len(self.tokens) > self.prompt_length

@@ -1,0 +1,84 @@
+"""How the engine reaches a model. llama.cpp, the replay benchmark and scripted tests each implement it."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from speculative.decoder import Logits
+from speculative.sequence import Blob
+
+Hidden = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The sizes and the kind of a target's memory, as they really came out."""
+
+    n_vocab: int
+    # Cells in all, and the most that one sequence can hold. They are equal when the cache is unified.
+    n_ctx: int
+    n_ctx_seq: int
+    n_seq: int = 1
+    unified: bool = True
+    n_batch: int = 2048
+    n_ubatch: int = 512
+    # The most rows with logits in one pass.
+    n_outputs: int = 256
+    # Whether any layer is recurrent, and how many tokens its snapshots can undo.
+    recurrent: bool = False
+    n_rs_seq: int = 0
+    # The sliding window, or 0.
+    n_swa: int = 0
+
+    @property
+    def needs_checkpoints(self) -> bool:
+        """Whether going back far takes a checkpoint that was made on the way."""
+        return self.recurrent or self.n_swa > 0
+
+
+@dataclass(frozen=True)
+class Span:
+    """One sequence's rows in a pass: `tokens` from position `start`, with logits for the last `outputs`."""
+
+    seq: int
+    start: int
+    tokens: list[int]
+    outputs: int
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A span's results, valid until the next pass: a logits row an output, and a hidden row a token if kept."""
+
+    logits: Logits
+    hidden: Hidden | None = None
+
+
+class Target(Protocol):
+    @property
+    def traits(self) -> Traits: ...
+
+    def evaluate(self, spans: list[Span]) -> list[Rows]:
+        """Run one pass to its end. Raises MemoryFullError with nothing changed, or EvaluationError."""
+
+    def length(self, seq: int) -> int:
+        """One past the last position in memory."""
+
+    def oldest(self, seq: int) -> int:
+        """The first position that a sliding window still holds."""
+
+    def trim(self, seq: int, length: int) -> bool:
+        """Forget every position from `length` on. False means that nothing changed. Zero always works."""
+
+    def save(self, seq: int, *, partial: bool) -> Blob:
+        """The whole state, or with `partial` only the recurrent state and the sliding window."""
+
+    def load(self, seq: int, state: Blob, *, partial: bool) -> bool:
+        """After False, the sequence's memory is undefined until it is trimmed to zero."""
+
+    def share(self, source: int, destination: int) -> bool:
+        """Let an empty sequence use the cells of another, with no copy. False where that is not exact."""
+
+    def close(self) -> None: ...
