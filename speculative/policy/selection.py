@@ -1,0 +1,14 @@
+"""From the settings to a policy."""
+
+from speculative.drafters.settings import SpeculationSettings
+from speculative.policy.base import Clock, Policy
+from speculative.policy.fixed import FixedPolicy
+from speculative.policy.priced import PricedPolicy
+from speculative.target import Traits
+
+
+def make_policy(settings: SpeculationSettings, traits: Traits, clock: Clock) -> Policy:
+    # With nothing to draft there is nothing to price, and no reason to spend start-up time on calibration.
+    if settings.spec_policy == "fixed" or settings.longest_draft == 0:
+        return FixedPolicy()
+    return PricedPolicy(traits, clock)
