@@ -1,0 +1,18 @@
+"""Why a model could not be had. Each message is one line, fit to show to a user."""
+
+
+class ModelError(Exception):
+    """A model could not be found, downloaded or imported."""
+
+
+class HubUnreachableError(ModelError):
+    """The hub gave no answer about a repository, so what is on disk is all there is."""
+
+
+class UnsupportedModelError(ModelError):
+    """Safetensors that the importer cannot turn into the same model."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"{reason}. Use a GGUF of this model: -hf OWNER/REPO-GGUF for a repository that has one, or -m FILE.gguf."
+        )

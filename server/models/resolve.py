@@ -1,0 +1,126 @@
+"""Finds a model on this machine, or else brings it here."""
+
+import os
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from server.models.errors import HubUnreachableError, ModelError
+from server.models.names import PREFERRED_QUANTS, ModelName, choose, models_among, parts_of
+from server.models.settings import SourceSettings
+from server.models.store import Store, files_in
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_0"
+
+_WEIGHT_FILES = {"model.safetensors", "model.safetensors.index.json"}
+
+S = TypeVar("S", bound=SourceSettings)
+
+
+def resolve_models(settings: S) -> S:
+    """A copy of engine settings in which `model` and `spec_draft_model` are files that are here."""
+    files = {"model": resolve_model(settings)}
+    if draft := getattr(settings, "spec_draft_model", None):
+        files["spec_draft_model"] = local_model(draft)
+    elif settings.spec_draft_hf_repo:
+        name = replace(ModelName.parse(settings.spec_draft_hf_repo), prefers_head=True)
+        files["spec_draft_model"] = _pull(name, settings, update=False)
+    return settings.model_copy(update=files)
+
+
+def resolve_model(settings: SourceSettings) -> Path:
+    """The file of `model` where the settings have one, else of `hf_repo`, else of the default model."""
+    if path := getattr(settings, "model", None):
+        return local_model(path)
+    if settings.hf_file and not settings.hf_repo:
+        raise ModelError("--hf-file needs --hf-repo to say which repository it is in.")
+    return pull(settings.hf_repo or DEFAULT_MODEL, settings)
+
+
+def local_model(path: Path) -> Path:
+    """Checks that a GGUF is all there, and gives its first part, which is the one that llama.cpp opens."""
+    path = path.expanduser()
+    try:
+        if path.is_dir():
+            raise ModelError(f"{path} is a folder. -m takes a GGUF file.")
+        if not path.exists():
+            is_name = len(path.parts) == 2 and path.suffix.lower() != ".gguf" and not path.parent.exists()
+            hint = f" For a model on Hugging Face, use -hf {path}." if is_name else ""
+            raise ModelError(f"The model file {path} does not exist.{hint}")
+        parts = [path.with_name(part) for part in parts_of(path.name)]
+        for part in parts:
+            if not part.exists():
+                raise ModelError(f"The model is split into {len(parts)} files, and {part} is missing.")
+            with part.open("rb") as file:
+                if file.read(4) != b"GGUF":
+                    raise ModelError(f"{part} is not a GGUF file, or it is damaged.")
+    except OSError as error:
+        raise ModelError(f"Cannot read the model: {error}") from error
+    return parts[0]
+
+
+def pull(name: str, settings: SourceSettings | None = None, *, update: bool = False) -> Path:
+    """The GGUF of OWNER/REPO[:QUANT]. One that is already here is used with no request, unless `update` is set."""
+    settings = settings or SourceSettings()
+    return _pull(ModelName.parse(name, settings.hf_file), settings, update)
+
+
+def _pull(name: ModelName, settings: SourceSettings, update: bool) -> Path:
+    store = Store.locate(settings.model_store)
+    try:
+        found = None if update else store.find(name)
+        if found and name.is_first_choice(found.name):
+            return found
+        try:
+            return _from_hub(name, store, settings, update)
+        except HubUnreachableError:
+            if not update and (found := found or _from_downloaded_weights(name, store)):
+                return found
+            raise
+    except OSError as error:
+        raise ModelError(f"Cannot store {name}: {error}") from error
+
+
+def _from_hub(name: ModelName, store: Store, settings: SourceSettings, update: bool) -> Path:
+    if settings.offline or os.environ.get("HF_HUB_OFFLINE", "").upper() in {"1", "ON", "YES", "TRUE"}:
+        raise HubUnreachableError(f"Cannot get {name} in offline mode. Run `forerun pull` for it while online.")
+    from server.models.hub import Hub
+
+    hub = Hub(store, settings.hf_token)
+    files = hub.files(name.repo)
+    if parts := choose(files, name):
+        return hub.download(name.repo, parts) / parts[0]
+    if _is_importable(name, files):
+        return _import(name, files, partial(hub.download, name.repo), store, update)
+    if models := models_among(files):
+        raise ModelError(f"{name.repo} has no GGUF for {name.file or name.quant}. It has: {', '.join(sorted(models))}.")
+    raise ModelError(f"{name.repo} has no {name.file or 'GGUF file, and no safetensors model to import'}.")
+
+
+def _from_downloaded_weights(name: ModelName, store: Store) -> Path | None:
+    """Another quant of a model that was imported before needs no network."""
+    for snapshot in store.snapshots(name.repo):
+        files = files_in(snapshot)
+        if _is_importable(name, files) and any(file.endswith(".safetensors") for file in files):
+            return _import(name, files, lambda _: snapshot, store, update=False)  # noqa: B023
+    return None
+
+
+def _is_importable(name: ModelName, files: Collection[str]) -> bool:
+    return not name.file and "config.json" in files and not _WEIGHT_FILES.isdisjoint(files)
+
+
+def _import(
+    name: ModelName, files: Collection[str], fetch: Callable[[Sequence[str]], Path], store: Store, update: bool
+) -> Path:
+    from server.models.importer import import_model
+
+    quant = name.quant or PREFERRED_QUANTS[0]
+    with store.importing(name.repo) as scratch:
+        destination = store.import_path(name.repo, quant)
+        # The import that held the lock may have been of this very model.
+        if update or not destination.exists():
+            import_model(name.repo, quant, files, fetch, scratch).replace(destination)
+    return destination
