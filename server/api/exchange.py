@@ -1,0 +1,184 @@
+"""What every protocol shares: who is asking, reading the body, and sending the reply until the client leaves.
+
+A route raises RequestError to refuse a request, and the app gives it the protocol's shape:
+
+    @router.post("/v1/things", openapi_extra=describe(ThingBody))
+    async def things(http: Request) -> Response:
+        body = await read_body(http, ThingBody)
+        generation = await get_service(http).start(translate(body, request_id(http), owner(http)))
+        if body.stream:
+            return EventStream(generation, ThingWriter())
+        [reply] = await collect(http, generation)
+        return JSONResponse(...)
+"""
+
+import asyncio
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from server.api.body import Model, parse_body
+from server.api.replies import Reply, assemble, merge_text
+from server.api.settings import ApiSettings
+from server.errors import RequestError
+from server.events import Event
+from server.generation import ClientGoneError, Generation
+from server.limits import over_limit
+from server.service import Service
+
+# A larger body is parsed in a thread, so that it does not stall other streams.
+_INLINE_BYTES = 64 << 10
+
+to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
+
+
+def get_service(http: Request) -> Service:
+    """Raises a 503 while the model is loading, and once the server is stopping."""
+    service: Service = http.app.state.runtime.require()
+    return service
+
+
+def owner(http: Request) -> str:
+    """A digest of the caller's API key, or empty on a server with no keys."""
+    return str(http.state.owner)
+
+
+def request_id(http: Request) -> str:
+    """Unique and unguessable. It is also in the `x-request-id` header and in the log."""
+    return str(http.state.request_id)
+
+
+async def read_body(http: Request, model: type[Model]) -> Model:
+    settings: ApiSettings = http.app.state.settings
+    data = await _read_bytes(http, settings)
+    if len(data) <= _INLINE_BYTES:
+        return parse_body(data, model, settings)
+    return await asyncio.to_thread(parse_body, data, model, settings)
+
+
+async def _read_bytes(http: Request, settings: ApiSettings) -> bytes:
+    def check_size(size: int) -> None:
+        if size > settings.max_body_bytes:
+            raise over_limit("Too many bytes in the body", settings.max_body_bytes, "max_body_bytes", status=413)
+
+    if http.headers.get("content-encoding", "identity").lower() != "identity":
+        raise RequestError("Compressed request bodies are not supported.", status=415, code="unsupported_encoding")
+    if (declared := http.headers.get("content-length", "")).isdecimal():
+        check_size(int(declared))
+    chunks, size = [], 0
+    try:
+        async with asyncio.timeout(settings.timeout) as deadline:
+            async for chunk in http.stream():
+                size += len(chunk)
+                check_size(size)
+                chunks.append(chunk)
+                deadline.reschedule(asyncio.get_running_loop().time() + settings.timeout)
+    except TimeoutError:
+        raise over_limit("Too many seconds with no more of the body", settings.timeout, "timeout", status=408) from None
+    except ClientDisconnect:
+        raise ClientGoneError from None
+    return b"".join(chunks)
+
+
+async def collect(http: Request, generation: Generation) -> list[Reply]:
+    """Wait for the whole reply of each choice. A client that leaves cancels them."""
+    events: list[list[Event]] = [[] for _ in range(generation.choices)]
+    with _until_disconnect(http.receive, generation):
+        while batch := await generation.next_batch():
+            for choice, event in merge_text(batch):
+                events[choice].append(event)
+    return [assemble(choice) for choice in events]
+
+
+def sse(data: Any, event: str | None = None) -> str:
+    """One server-sent event whose data is this value as JSON."""
+    return f"event: {event}\ndata: {to_json(data)}\n\n" if event else f"data: {to_json(data)}\n\n"
+
+
+class StreamWriter(Protocol):
+    """A protocol's side of a stream. Each method returns whole events made by `sse`, or "" to send nothing."""
+
+    def open(self) -> str: ...
+
+    def write(self, choice: int, event: Event) -> str:
+        """This runs for every token: build plain dicts, not pydantic models."""
+
+    def close(self) -> str:
+        """Every choice has finished."""
+
+    def fail(self, error: RequestError) -> str:
+        """Called in place of `close`."""
+
+
+class EventStream(Response):
+    """Sends all the events that have come in one write, and `KeepAlive` after a silence.
+
+    With `merge`, neighbouring pieces of text become one event, and so lose their separate sources.
+    """
+
+    media_type = "text/event-stream"
+
+    def __init__(self, generation: Generation, writer: StreamWriter, *, merge: bool = True) -> None:
+        self.status_code = 200
+        self.background = None
+        self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
+        self._generation = generation
+        self._writer = writer
+        self._merge = merge
+        self._written_at = 0.0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        loop = asyncio.get_running_loop()
+
+        async def write(text: str, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": text.encode(errors="replace"), "more_body": more})
+            self._written_at = loop.time()
+
+        self._written_at = loop.time()
+        pings = asyncio.create_task(self._keep_alive(scope["app"].state.settings.sse_ping_interval))
+        try:
+            with _until_disconnect(receive, self._generation):
+                await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+                await write(self._writer.open())
+                while batch := await self._generation.next_batch():
+                    events = merge_text(batch) if self._merge else batch
+                    if text := "".join([self._writer.write(choice, event) for choice, event in events]):
+                        await write(text)
+                ending = self._writer.close()
+        except RequestError as error:
+            scope["state"]["error"] = error
+            ending = self._writer.fail(error)
+        finally:
+            pings.cancel()
+        await write(ending, more=False)
+
+    async def _keep_alive(self, interval: float) -> None:
+        """Wakes once an interval, however many tokens pass: no timer is set or cleared for a token."""
+        loop = asyncio.get_running_loop()
+        while interval > 0:
+            wait = self._written_at + interval - loop.time()
+            if wait <= 0:
+                self._generation.keep_alive()
+            await asyncio.sleep(wait if wait > 0 else interval)
+
+
+@contextmanager
+def _until_disconnect(receive: Receive, generation: Generation) -> Iterator[None]:
+    """Cancel the generation if the client leaves, or if the block ends before it does."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        generation.cancel()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        watcher.cancel()
+        generation.cancel()

@@ -1,0 +1,166 @@
+"""Request fields and translations that the protocols have in common."""
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
+
+from server.errors import RequestError
+from server.request import OutputFormat
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+# Validation stops at a list's first wrong item: a million errors would take seconds to build.
+Items = Annotated[list[T], Field(fail_fast=True)]
+Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+# A negative limit is none, as in llama-server.
+TokenLimit = Annotated[int, Field(description="Clamped to the room left in the context. -1 sets no limit.", ge=-2)]
+Parts = str | Items[dict[str, Any] | str] | None
+
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_THINKING_PARTS = {"thinking", "reasoning", "redacted_thinking"}
+_RANDOM_SEEDS = (-1, 2**32 - 1)
+
+
+class Body(BaseModel):
+    """Unknown fields are ignored, and null is the same as absent wherever a field is optional."""
+
+    model_config = ConfigDict(extra="ignore", allow_inf_nan=False, protected_namespaces=())
+
+
+class SamplingFields(Body):
+    """The names are those of `SamplingParams`, which checks the ranges."""
+
+    temperature: float | None = None
+    top_k: Int32 | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    typical_p: float | None = None
+    top_n_sigma: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: Int32 | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = None
+    dry_allowed_length: Int32 | None = None
+    dry_penalty_last_n: Int32 | None = None
+    seed: int | None = Field(None, description="-1 is random. Choice i uses seed + i.")
+    ignore_eos: bool | None = None
+    logit_bias: dict[str, StrictBool | float] | Items[tuple[StrictInt | str, StrictBool | float]] | None = Field(
+        None, description="Token id to bias, as an object or as pairs. false bans the token."
+    )
+
+    def sampling(self) -> dict[str, Any]:
+        """For `GenerationRequest.sampling`: only what the client set."""
+        chosen = {name: value for name in SamplingFields.model_fields if (value := getattr(self, name)) is not None}
+        if self.seed is not None:
+            # Clients send 64-bit seeds, and llama.cpp takes 32 bits.
+            chosen["seed"] = None if self.seed in _RANDOM_SEEDS else self.seed % (2**32 - 1)
+        if self.logit_bias is not None:
+            pairs = self.logit_bias.items() if isinstance(self.logit_bias, dict) else self.logit_bias
+            chosen["logit_bias"] = {_token_id(key): float("-inf") if bias is False else bias for key, bias in pairs}
+        return chosen
+
+
+def _token_id(key: int | str) -> int:
+    try:
+        return int(key)
+    except ValueError:
+        raise RequestError("logit_bias: each key must be a token id (see /tokenize).", param="logit_bias") from None
+
+
+class Speculative(Body):
+    n_max: int | None = Field(None, description="0 turns drafts off. Other lengths are left to the server's policy.")
+
+
+class Prediction(Body):
+    type: Literal["content"] = "content"
+    content: Parts = None
+
+
+class EngineFields(SamplingFields):
+    """Sampling, and the fields about the cache and drafts that every protocol takes."""
+
+    cache_prompt: bool | None = Field(None, description="false evaluates the whole prompt again.")
+    cache_salt: str | None = Field(
+        None, description="Requests share cached state only under one salt.", max_length=1024
+    )
+    speculative: bool | Speculative | None = Field(None, description="false turns drafts off for this request.")
+    speculative_n_max: int | None = Field(None, alias="speculative.n_max", description="0 turns drafts off.")
+    prediction: Prediction | None = Field(None, description="Text that the reply is expected to resemble.")
+
+    def engine_options(self) -> dict[str, Any]:
+        """Keyword arguments for `GenerationRequest`."""
+        n_max = self.speculative.n_max if isinstance(self.speculative, Speculative) else self.speculative_n_max
+        return {
+            "sampling": self.sampling(),
+            "cache_prompt": self.cache_prompt is not False,
+            "cache_salt": self.cache_salt or "",
+            "prediction": flatten(self.prediction.content, separator="") if self.prediction else "",
+            "drafts": self.speculative is not False and n_max != 0,
+        }
+
+
+def token_limit(*limits: int | None) -> int | None:
+    """The first limit that the client set, under any of its names."""
+    return next((limit for limit in limits if limit is not None and limit >= 0), None)
+
+
+def stop_strings(stop: str | Sequence[str] | None) -> tuple[str, ...]:
+    return tuple(filter(None, [stop] if isinstance(stop, str) else stop or ()))
+
+
+def unseen_note(kind: str = "image") -> str:
+    """Stands in for an attachment. A refusal would repeat on every later turn, since the history keeps it."""
+    logger.warning("A message holds an attachment (%s). The model reads only text, so it gets a note instead", kind)
+    return f"[{kind} omitted: this model can only read text]"
+
+
+def flatten(content: str | Sequence[Mapping[str, Any] | str] | None, separator: str = "\n") -> str:
+    """A message's content as text, in any protocol's spelling. Thinking parts are left to `thinking_text`."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    texts = (part if isinstance(part, str) else _part_text(part) for part in content)
+    return separator.join(text for text in texts if text)
+
+
+def _part_text(part: Mapping[str, Any]) -> str:
+    kind = str(part.get("type") or "text")
+    if kind in _THINKING_PARTS:
+        return ""
+    text = part.get(_TEXT_PARTS.get(kind, "text"))
+    if isinstance(text, str):
+        return text
+    if kind in _TEXT_PARTS and text is not None:
+        raise RequestError("The text of a content part must be a string.", param="content")
+    if kind in _TEXT_PARTS and part.get("type"):
+        return ""
+    # The client's own word for the kind stays out of the log and the prompt.
+    return unseen_note(next((word for word in ("image", "audio", "video") if word in kind), "file"))
+
+
+def thinking_text(content: str | Sequence[Mapping[str, Any] | str] | None) -> str:
+    """The reasoning that some clients send back as content parts."""
+    if content is None or isinstance(content, str):
+        return ""
+    parts = [part for part in content if not isinstance(part, str) and str(part.get("type")) in _THINKING_PARTS]
+    texts = (part.get("thinking") or part.get("reasoning") or part.get("text") for part in parts)
+    return "\n".join(text for text in texts if isinstance(text, str))
+
+
+def arguments_text(arguments: Any) -> str:
+    """A call's arguments as JSON text, whether they came as text or as an object. Broken text is kept as it is."""
+    if arguments is None or arguments == "":
+        return "{}"
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+
+def json_format(schema: Mapping[str, Any] | None = None) -> OutputFormat:
+    """JSON under this schema, or with none any JSON object."""
+    return OutputFormat(schema={"type": "object"} if schema is None else schema)

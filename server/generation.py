@@ -1,0 +1,161 @@
+"""Carries a request's events from the worker thread to the event loop.
+
+The worker only appends to a queue and rings a bell. All encoding and writing happens on the loop, while the worker
+is back inside llama.cpp.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+
+from server.chat import ReplyDecoder
+from server.errors import RequestError
+from server.events import Event, Finished, KeepAlive, Progress, Usage
+
+# Events in order, each with the index of its choice.
+Batch = list[tuple[int, Event]]
+
+
+class ClientGoneError(RequestError):
+    """Nobody reads this one: it ends the handler, and gives the log nginx's status for a closed connection."""
+
+    def __init__(self) -> None:
+        super().__init__("The request was cancelled.", status=499, code="cancelled")
+
+
+class Doorbell:
+    """Wakes the event loop once for all the streams that a step has fed."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._waiting: deque[asyncio.Event] = deque()
+        self._rung = False
+
+    def ring(self, ready: asyncio.Event) -> None:
+        """Set `ready` from any thread."""
+        self._waiting.append(ready)
+        if not self._rung:
+            self._rung = True
+            # A closed loop has nobody left to wake.
+            with suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(self._answer)
+
+    def _answer(self) -> None:
+        # Cleared first, so that an event added during the loop below rings again.
+        self._rung = False
+        while self._waiting:
+            self._waiting.popleft().set()
+
+
+class Generation:
+    """A request that the slot manager has accepted. Iterate it once: it ends when every choice has finished.
+
+    Iteration raises RequestError if a choice fails or the request is cancelled, after the events that came before.
+    """
+
+    def __init__(self, doorbell: Doorbell, prompt_sizes: list[int], choices: int, max_unread: int) -> None:
+        # The length in tokens of each prompt. There is one prompt, except on the text completion routes.
+        self.prompt_sizes = prompt_sizes
+        self.choices = choices
+        self.on_cancel: Callable[[], None] | None = None
+        self._doorbell = doorbell
+        self._max_unread = max_unread
+        self._unread: deque[tuple[int, Event]] = deque()
+        self._ready = asyncio.Event()
+        self._unfinished = choices
+        self._error: RequestError | None = None
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(self.prompt_sizes)
+
+    def push(self, choice: int, events: Iterable[Event]) -> None:
+        """From any thread, and never blocks."""
+        if self._error is not None:
+            return
+        if len(self._unread) >= self._max_unread:
+            message = f"The client fell {self._max_unread} events behind the stream (see --max-unread-events)."
+            self.fail(RequestError(message, status=408, code="slow_reader"))
+            return
+        self._unread.extend([(choice, event) for event in events])
+        self._doorbell.ring(self._ready)
+
+    def keep_alive(self) -> None:
+        if not self._unread:
+            self.push(0, [KeepAlive()])
+
+    def fail(self, error: RequestError) -> None:
+        """End every choice. From any thread; the first error stands."""
+        if self._error is None:
+            self._error = error
+            self._release()
+            self._doorbell.ring(self._ready)
+
+    def cancel(self) -> None:
+        """Free the request's slots. Does nothing once it has ended."""
+        if self._unfinished:
+            self.fail(ClientGoneError())
+
+    async def next_batch(self) -> Batch:
+        """Wait, then take all the events that have come. Empty at the end."""
+        while self._unfinished:
+            self._ready.clear()
+            # Read before the queue, since events pushed before an error must be delivered before it.
+            error = self._error
+            if self._unread:
+                batch = [self._unread.popleft() for _ in range(len(self._unread))]
+                self._unfinished -= sum(type(event) is Finished for _, event in batch)
+                return batch
+            if error is not None:
+                raise error
+            await self._ready.wait()
+        self.on_cancel = None
+        return []
+
+    async def __aiter__(self) -> AsyncIterator[tuple[int, Event]]:
+        try:
+            while batch := await self.next_batch():
+                for item in batch:
+                    yield item
+        finally:
+            self.cancel()
+
+    def _release(self) -> None:
+        # The callback holds the jobs, which hold this object: dropping it frees their decoders without a collection.
+        on_cancel, self.on_cancel = self.on_cancel, None
+        if on_cancel is not None:
+            on_cancel()
+
+
+class ChoiceListener:
+    """One choice's `Listener`: turns the worker's tokens into events."""
+
+    def __init__(self, generation: Generation, choice: int, decoder: ReplyDecoder) -> None:
+        self._generation = generation
+        self._choice = choice
+        self._decoder = decoder
+
+    def progress(self, progress: Progress) -> None:
+        self._generation.push(self._choice, [progress])
+
+    def emitted(self, tokens: tuple[int, ...], sources: tuple[str, ...]) -> None:
+        if events := self._decoder.drain(sources):
+            self._generation.push(self._choice, events)
+
+    def finished(self, reason: str, usage: Usage) -> None:
+        self._generation.push(self._choice, self._decoder.finish(reason, usage))
+
+    def failed(self, error: RequestError) -> None:
+        self._generation.fail(error)
+
+
+class PromptOnlyListener(ChoiceListener):
+    """For a limit of zero tokens, which warms the cache. A step always samples one token, so it is dropped here."""
+
+    def emitted(self, tokens: tuple[int, ...], sources: tuple[str, ...]) -> None:
+        pass
+
+    def finished(self, reason: str, usage: Usage) -> None:
+        self._generation.push(self._choice, [Finished("length", replace(usage, completion_tokens=0))])

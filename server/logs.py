@@ -1,0 +1,74 @@
+"""Log lines, as text or JSON, with the id of the request that caused them.
+
+Code on the event loop gets the id for free. On the worker thread, pass `extra={"request_id": ...}`.
+"""
+
+import json
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import UTC, datetime
+
+from server.api.settings import ApiSettings
+from speculative.errors import InputError
+
+_request_id: ContextVar[str] = ContextVar("request_id", default="")
+_LEVELS = {0: logging.CRITICAL, 1: logging.ERROR, 2: logging.WARNING, 3: logging.INFO}
+_OUR_PACKAGES = ("server", "speculative")
+
+
+@contextmanager
+def for_request(request_id: str) -> Iterator[None]:
+    token = _request_id.set(request_id)
+    try:
+        yield
+    finally:
+        _request_id.reset(token)
+
+
+def _request_of(record: logging.LogRecord) -> str:
+    return getattr(record, "request_id", "") or _request_id.get()
+
+
+class TextFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        request = f"[{request_id}] " if (request_id := _request_of(record)) else ""
+        return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {record.levelname:<7} {request}{record.message}"
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+            "request_id": _request_of(record),
+            **getattr(record, "fields", {}),
+            "exception": self.formatException(record.exc_info) if record.exc_info else None,
+        }
+        return json.dumps({name: value for name, value in line.items() if value not in (None, "")}, default=str)
+
+
+def configure(settings: ApiSettings) -> None:
+    """Take over the process's logging. A critical line, which says why the server stops, is always written."""
+    handlers: list[logging.Handler] = [logging.StreamHandler(sys.stdout if settings.log_jsonl else sys.stderr)]
+    problem = None
+    if settings.log_file:
+        try:
+            handlers.append(logging.FileHandler(settings.log_file, encoding="utf-8", errors="backslashreplace"))
+        except OSError as error:
+            problem = f"--log-file {settings.log_file} cannot be written: {error.strerror}."
+    for handler in handlers:
+        handler.setFormatter(JsonFormatter() if settings.log_jsonl else TextFormatter())
+    level = logging.DEBUG if settings.verbose else _LEVELS.get(max(settings.log_verbosity, 0), logging.DEBUG)
+    level = logging.CRITICAL if settings.log_disable else level
+    # Libraries log URLs and headers below the warning level.
+    logging.basicConfig(level=max(level, logging.WARNING), handlers=handlers, force=True)
+    logging.captureWarnings(True)
+    for package in _OUR_PACKAGES:
+        logging.getLogger(package).setLevel(level)
+    if problem:
+        raise InputError(problem)

@@ -1,0 +1,107 @@
+"""Listening sockets, and connections that a stalled client cannot hold for ever."""
+
+import asyncio
+import errno
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from speculative.errors import InputError
+
+
+@contextmanager
+def listen(hosts: list[str], port: int) -> Iterator[list[socket.socket]]:
+    """Raises InputError with the address and the cause."""
+    with ExitStack() as stack:
+        sockets = []
+        for host in hosts:
+            unix = host.endswith(".sock")
+            try:
+                sockets.append(_unix_socket(host, stack) if unix else _tcp_socket(host, port, len(hosts) == 1, stack))
+            except (OSError, UnicodeError) as error:
+                taken = getattr(error, "errno", None) == errno.EADDRINUSE and not unix
+                cause = "the port is in use (see --port)" if taken else getattr(error, "strerror", None) or error
+                raise InputError(f"Cannot listen on {host if unix else f'{host}:{port}'}: {cause}.") from None
+        yield sockets
+
+
+def _tcp_socket(host: str, port: int, alone: bool, stack: ExitStack) -> socket.socket:
+    # Of a name's addresses, IPv4 is the one that every client tries.
+    family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+    # asyncio turns Nagle's algorithm off only if the protocol is named. With it on, tokens wait for acknowledgements.
+    listener = stack.enter_context(socket.socket(family, kind, protocol))
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if family == socket.AF_INET6:
+        listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, not alone)
+    listener.bind(address)
+    listener.listen()
+    return listener
+
+
+def _unix_socket(name: str, stack: ExitStack) -> socket.socket:
+    path = Path(name).expanduser()
+    with socket.socket(socket.AF_UNIX) as probe:
+        # A killed server leaves its file behind.
+        if path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED:
+            path.unlink()
+    listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+    listener.bind(str(path))
+    stack.callback(path.unlink, missing_ok=True)
+    listener.listen()
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    if listener.family == socket.AF_UNIX:
+        return f"unix:{listener.getsockname()}"
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"
+
+
+class Connection(H11Protocol):
+    """Drops a client that takes `stall_seconds` to send its headers, or to accept a write. The app sees a disconnect."""
+
+    def __init__(self, *args: Any, stall_seconds: float, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._stall_seconds = stall_seconds
+        self._deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        # The kernel's buffer is enough. With none of our own, any write that has to wait starts the clock.
+        transport.set_write_buffer_limits(0)
+        self._watch()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._watch()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._watch()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._watch()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._stop_clock()
+        # After a reset, uvicorn leaves its keep-alive timer holding the connection.
+        self._unset_keepalive_if_required()
+
+    def _watch(self) -> None:
+        waiting_for_client = self.flow.write_paused or self.cycle is None or self.cycle.response_complete
+        if not waiting_for_client:
+            self._stop_clock()
+        elif self._deadline is None:
+            self._deadline = self.loop.call_later(self._stall_seconds, self.transport.abort)
+
+    def _stop_clock(self) -> None:
+        if self._deadline is not None:
+            self._deadline.cancel()
+            self._deadline = None
