@@ -1,0 +1,165 @@
+"""A chat template, run in a sandbox: it comes with a downloaded model, so it is not trusted."""
+
+import json
+import logging
+import time
+from collections.abc import Mapping
+from contextvars import ContextVar
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateSyntaxError, Undefined, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import SandboxedEnvironment
+from jinja2.utils import Namespace
+
+from server.chat.settings import ChatSettings
+from speculative import Vocabulary
+from speculative.errors import LoadError
+
+logger = logging.getLogger(__name__)
+
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+MAX_CPU_SECONDS = 10.0
+MAX_CHARACTERS = 2**27
+_MAX_REPEATS = 2**20
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_deadline: ContextVar[float] = ContextVar("deadline")
+
+
+class TemplateError(Exception):
+    """The template refused its input, or failed on it."""
+
+
+class ChatTemplate:
+    """Thread-safe. A template may change the values that it is given, so give it copies."""
+
+    def __init__(self, source: str, bos: str = "", eos: str = "") -> None:
+        self.source = source
+        self._tokens = {"bos_token": bos, "eos_token": eos}
+        try:
+            self._template = _Sandbox().from_string(source)
+        except TemplateSyntaxError as error:
+            raise LoadError(f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}") from None
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        _deadline.set(time.thread_time() + MAX_CPU_SECONDS)
+        parts, size = [], 0
+        try:
+            for part in self._template.generate({**variables, **self._tokens}):
+                parts.append(part)
+                size += len(part)
+                if size > MAX_CHARACTERS:
+                    raise TemplateError(f"it wrote over {MAX_CHARACTERS} characters")
+        except TemplateError:
+            raise
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise TemplateError(f"{type(error).__name__}: {error}") from error
+        return "".join(parts)
+
+
+def load_template(vocabulary: Vocabulary, settings: ChatSettings) -> ChatTemplate:
+    bos, eos = (
+        "" if token is None else vocabulary.piece(token).decode(errors="replace")
+        for token in (vocabulary.bos, vocabulary.eos)
+    )
+    return ChatTemplate(_choose_source(vocabulary, settings), bos, eos)
+
+
+def _choose_source(vocabulary: Vocabulary, settings: ChatSettings) -> str:
+    if path := settings.chat_template_file:
+        try:
+            source = path.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+            raise LoadError(f"Cannot read --chat-template-file {path}: {reason}") from None
+    else:
+        source = (
+            settings.chat_template
+            or vocabulary.metadata.get("tokenizer.chat_template.tool_use")
+            or vocabulary.chat_template
+            or ""
+        )
+        if not source:
+            logger.warning("The model has no chat template, so ChatML is used. Give one with --chat-template-file.")
+            return CHATML
+    if source.strip() == "chatml":
+        return CHATML
+    if "{{" not in source and "{%" not in source:
+        raise LoadError(
+            f"The chat template {source[:40]!r} is not Jinja, and `chatml` is the only built-in name. "
+            "Leave it out to use the model's own, or give --chat-template-file."
+        )
+    return source
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks what a trainer learns from. It changes nothing in a prompt."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _Sandbox(SandboxedEnvironment):
+    """The dialect of Jinja that chat templates are written in, with bounds on time and size."""
+
+    intercepted_binops = frozenset({"*", "**"})
+
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+        self.filters |= {"tojson": _to_json, "from_json": json.loads, "safe": _unchanged}
+        self.globals |= {"raise_exception": _raise, "strftime_now": _format_now}
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Nearly every look-up is one of these two, and the sandbox's general checks would triple a render's time.
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is Namespace and not attribute.startswith("_") and hasattr(obj, attribute):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        if time.thread_time() > _deadline.get():
+            raise TemplateError(f"it ran for over {MAX_CPU_SECONDS:g} seconds")
+        return super().call(context, function, *args, **kwargs)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        sizes = [abs(side) if isinstance(side, int | float) else len(side) for side in (left, right)]
+        repeats = not (isinstance(left, int | float) and isinstance(right, int | float))
+        if (repeats and sizes[0] * sizes[1] > _MAX_REPEATS) or (operator == "**" and sizes[1] > 64):
+            raise TemplateError(f"the result of `{operator}` is too large")
+        return super().call_binop(context, operator, left, right)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter escapes for HTML and sorts keys, which no model was trained on."""
+    if isinstance(value, Undefined):
+        value = None
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _unchanged(value: Any) -> Any:
+    """Jinja's `safe` makes a string that HTML-escapes whatever is added to it."""
+    return value
+
+
+def _raise(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _format_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)
