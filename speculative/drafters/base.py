@@ -49,18 +49,20 @@ class ModelDrafter(Drafter):
 
     # The longest draft that it makes.
     n_max: int
+    # How many tokens the target must evaluate again before this drafter can go on from a trimmed position.
+    overlap = 0
 
     @abstractmethod
-    def follow(self, seq: int, start: int, tokens: list[int], hidden: Hidden | None) -> None:
-        """The target evaluated and kept these tokens, whoever drafted them."""
+    def follow(self, sequence: Sequence, start: int, hidden: Hidden | None) -> None:
+        """The target evaluated and kept `tokens[start:evaluated]`, whoever drafted them."""
 
     @abstractmethod
     def in_step(self, seq: int, length: int) -> bool:
         """Whether its memory stands where the target's does."""
 
-    def overlap(self, seq: int, length: int) -> int:
-        """How many tokens before `length` the target must evaluate again for this drafter to resume there."""
-        return 0
+    def resumes(self, seq: int, length: int) -> bool:
+        """Whether it can go on from `length` with no overlap."""
+        return True
 
     @abstractmethod
     def trim(self, seq: int, length: int) -> None:

@@ -1,0 +1,163 @@
+"""Drafts with a small model that has the target's vocabulary."""
+
+import struct
+from dataclasses import dataclass, field
+
+from speculative.drafters.base import Guess, ModelDrafter
+from speculative.drafters.model_guess import DraftLimits
+from speculative.errors import EvaluationError, LoadError, MemoryFullError
+from speculative.llama.context import Context
+from speculative.llama.vocabulary import Vocabulary
+from speculative.prefix import common_prefix
+from speculative.rollback import can_trim
+from speculative.sequence import Blob, Sequence
+from speculative.target import Hidden, Span
+
+# Fewer kept tokens than this wait for the next draft, and share its first pass.
+_FEED_ROWS = 32
+# llama-server's tolerances: sizes differ by padding, and the first ids by their special tokens.
+_SIZE_TOLERANCE = 128
+_FIRST_COMPARED = 5
+_HEADER = struct.Struct("<Q")
+
+
+def check_vocabulary(target: Vocabulary, draft: Vocabulary) -> None:
+    if difference := _difference(target, draft):
+        raise LoadError(f"The draft model's vocabulary is not the target's: {difference}.")
+
+
+def _difference(target: Vocabulary, draft: Vocabulary) -> str | None:
+    if target.kind != draft.kind:
+        return "their tokenizers are of different types"
+    if abs(target.size - draft.size) > _SIZE_TOLERANCE:
+        return f"it has {draft.size} tokens, not {target.size}"
+    if _added_tokens(target) != _added_tokens(draft):
+        return "they begin or end a prompt with different tokens"
+    for token in range(_FIRST_COMPARED, min(target.size, draft.size)):
+        if target.spelling(token) != draft.spelling(token):
+            return f"token {token} is {draft.detokenize([token])!r}, not {target.detokenize([token])!r}"
+    return None
+
+
+def _added_tokens(vocabulary: Vocabulary) -> tuple[int | None, int | None]:
+    return vocabulary.bos if vocabulary.add_bos else None, vocabulary.eos if vocabulary.add_eos else None
+
+
+@dataclass
+class _Place:
+    """The draft model's memory holds `held` of the target's `length` tokens, and then `ahead`."""
+
+    length: int = 0
+    held: int = 0
+    ahead: list[int] = field(default_factory=list)
+
+
+class DraftModelDrafter(ModelDrafter):
+    name = "draft-simple"
+
+    def __init__(self, context: Context, limits: DraftLimits, target_vocabulary_size: int) -> None:
+        self.n_max = limits.n_max
+        self._context = context
+        self._traits = context.traits
+        self._limits = limits
+        self._shared_size = min(target_vocabulary_size, context.traits.n_vocab)
+        self._places = [_Place() for _ in range(context.traits.n_seq)]
+
+    def propose(self, sequence: Sequence, limit: int) -> list[Guess]:
+        seq = sequence.id
+        self._drop_ahead(seq)
+        try:
+            if not self._traits.needs_checkpoints:
+                return self._draft(sequence, limit)
+            self._catch_up(sequence)
+        except MemoryFullError:
+            return []
+        # This model cannot forget its own guesses either.
+        before = self._context.save(seq, partial=True)
+        guesses = self._draft(sequence, limit)
+        self._places[seq].ahead = []
+        if not self._go_back(seq, sequence.evaluated, before):
+            raise EvaluationError("it refused its own checkpoint")
+        return guesses
+
+    def follow(self, sequence: Sequence, start: int, hidden: Hidden | None) -> None:
+        place = self._places[sequence.id]
+        place.length += sequence.evaluated - start
+        if place.ahead:
+            place.held += common_prefix(place.ahead, sequence.tokens[place.held : sequence.evaluated])
+            self._drop_ahead(sequence.id)
+        if place.length - place.held >= _FEED_ROWS:
+            self._catch_up(sequence)
+
+    def in_step(self, seq: int, length: int) -> bool:
+        place = self._places[seq]
+        return place.held <= place.length == length and self._context.length(seq) == place.held + len(place.ahead)
+
+    def trim(self, seq: int, length: int) -> None:
+        self._drop_ahead(seq)
+        held = self._places[seq].held
+        kept = min(held, length)
+        if not can_trim(self._traits, held, self._context.oldest(seq), kept):
+            # The next pass of the target brings it back in step, from the start.
+            kept = 0
+        self._context.trim(seq, kept)
+        self._places[seq] = _Place(length, kept)
+
+    def save(self, seq: int, *, partial: bool) -> Blob:
+        """How many tokens it holds, then its state, unless trimming can bring that back."""
+        self._drop_ahead(seq)
+        held = self._places[seq].held
+        has_state = held and (self._traits.needs_checkpoints or not partial)
+        return _HEADER.pack(held) + (self._context.save(seq, partial=partial) if has_state else b"")
+
+    def load(self, seq: int, length: int, state: Blob, *, partial: bool) -> bool:
+        (held,), own_state = _HEADER.unpack_from(state), memoryview(state)[_HEADER.size :]
+        if not own_state or (partial and held > self._places[seq].held):
+            self.trim(seq, length)
+            return True
+        self._places[seq] = _Place(length, held)
+        loaded = self._go_back(seq, held, own_state) if partial else self._context.load(seq, own_state, partial=False)
+        return loaded and self.in_step(seq, length)
+
+    def close(self) -> None:
+        self._context.close()
+
+    def _draft(self, sequence: Sequence, limit: int) -> list[Guess]:
+        seq, place = sequence.id, self._places[sequence.id]
+        if place.length - place.held >= min(_FEED_ROWS, self._traits.n_batch):
+            self._catch_up(sequence)
+        guesses: list[Guess] = []
+        tokens = self._own_ids(sequence.tokens[place.held :])
+        while len(guesses) < min(limit, self.n_max):
+            try:
+                (rows,) = self._context.evaluate([Span(seq, place.held + len(place.ahead), tokens, 1)])
+            except MemoryFullError:
+                break
+            place.held = place.length
+            place.ahead.append(tokens[-1])
+            if not (guess := self._limits.guess(rows.logits[0, : self._shared_size])):
+                break
+            guesses.append(guess)
+            tokens = [guess.token]
+        return self._limits.complete(guesses)
+
+    def _catch_up(self, sequence: Sequence) -> None:
+        place = self._places[sequence.id]
+        while place.held < place.length:
+            tokens = self._own_ids(sequence.tokens[place.held : min(place.length, place.held + self._traits.n_batch)])
+            self._context.evaluate([Span(sequence.id, place.held, tokens, 0)])
+            place.held += len(tokens)
+
+    def _own_ids(self, tokens: list[int]) -> list[int]:
+        return [token if token < self._shared_size else 0 for token in tokens]
+
+    def _drop_ahead(self, seq: int) -> None:
+        place = self._places[seq]
+        if place.ahead:
+            self._context.trim(seq, place.held)
+            place.ahead = []
+
+    def _go_back(self, seq: int, length: int, checkpoint: Blob) -> bool:
+        if not length:
+            return self._context.trim(seq, 0)
+        return self._context.load(seq, checkpoint, partial=True) and self._context.trim(seq, length)

@@ -1,0 +1,109 @@
+"""Drafts with a multi-token-prediction head: inside the target's file (Qwen3.5), or an assistant (Gemma 4).
+
+The head's entry at position p pairs token p with the target's hidden row p - 1. So the last row is carried from one
+pass to the next, and travels with every checkpoint. An assistant reads the target's cache and has only that row.
+"""
+
+import numpy as np
+
+from speculative.drafters.base import Guess, ModelDrafter
+from speculative.drafters.model_guess import DraftLimits
+from speculative.errors import EvaluationError, LoadError, MemoryFullError
+from speculative.llama.context import Context
+from speculative.llama.model import Model
+from speculative.sequence import Blob, Sequence
+from speculative.target import Hidden, Span
+
+
+def check_head(target: Model, head: Model) -> None:
+    """llama.cpp crashes on a head that was made for another model."""
+    made_for = (head.architecture.removesuffix("-assistant"), head.hidden_width, head.n_vocab)
+    if made_for != (target.architecture, target.hidden_width, target.n_vocab):
+        raise LoadError(f"The MTP head in {head.path.name} was not made for the model {target.path.name}.")
+
+
+class MtpDrafter(ModelDrafter):
+    name = "draft-mtp"
+    # Trimming loses the carried row. The head keeps one entry more than the target, whose next pass gives it back.
+    overlap = 1
+
+    def __init__(self, head: Context, limits: DraftLimits) -> None:
+        self.n_max = limits.n_max
+        self._head = head
+        self._limits = limits
+        self._first_row = np.zeros((1, head.model.hidden_width), np.float32)
+        self._lengths = [0] * head.traits.n_seq
+        self._carried: list[Hidden | None] = [self._first_row] * head.traits.n_seq
+
+    def propose(self, sequence: Sequence, limit: int) -> list[Guess]:
+        seq, position, hidden = sequence.id, sequence.evaluated, self._carried[sequence.id]
+        if hidden is None:
+            return []
+        guesses: list[Guess] = []
+        token = sequence.tokens[position]
+        for ahead in range(min(limit, self.n_max)):
+            at = position if self._head.shares_cache else position + ahead
+            try:
+                (rows,) = self._head.evaluate([Span(seq, at, [token], 1)], hidden)
+            except MemoryFullError:
+                break
+            if not (guess := self._limits.guess(rows.logits[0])):
+                break
+            guesses.append(guess)
+            token, hidden = guess.token, rows.hidden
+        # Even the entries that will be accepted go: they were made from the head's rows, not the target's.
+        self._trim_head(seq, position)
+        return self._limits.complete(guesses)
+
+    def follow(self, sequence: Sequence, start: int, hidden: Hidden | None) -> None:
+        seq, tokens = sequence.id, sequence.tokens[start : sequence.evaluated]
+        if hidden is None or start != self._lengths[seq]:
+            raise EvaluationError("it missed some of the target's hidden rows")
+        if not self._head.shares_cache:
+            carried = self._carried[seq]
+            rows_before = hidden[:-1] if carried is None else np.concatenate([carried, hidden[:-1]])
+            held = len(tokens) - len(rows_before)
+            if len(rows_before):
+                self._head.evaluate([Span(seq, start + held, tokens[held:], 0)], rows_before)
+        self._lengths[seq], self._carried[seq] = start + len(tokens), hidden[-1:].copy()
+
+    def in_step(self, seq: int, length: int) -> bool:
+        return self._lengths[seq] == length and (
+            self._head.shares_cache or self._head.length(seq) == self._entries(seq)
+        )
+
+    def resumes(self, seq: int, length: int) -> bool:
+        return self._lengths[seq] == length and self._carried[seq] is not None
+
+    def trim(self, seq: int, length: int) -> None:
+        self._stand_at(seq, length, None if length else self._first_row)
+
+    def save(self, seq: int, *, partial: bool) -> Blob:
+        """A byte that says whether a row is carried, the row, and in a snapshot the head's cache."""
+        carried = self._carried[seq]
+        row = self._first_row if carried is None else carried
+        cache = b"" if partial or self._head.shares_cache else self._head.save(seq, partial=False)
+        return b"".join([bytes([carried is not None]), row.tobytes(), cache])
+
+    def load(self, seq: int, length: int, state: Blob, *, partial: bool) -> bool:
+        view, row_end = memoryview(state), 1 + self._first_row.nbytes
+        has_cache = not partial and not self._head.shares_cache
+        if len(view) < row_end or (has_cache and not self._head.load(seq, view[row_end:], partial=False)):
+            return False
+        row = np.frombuffer(view[1:row_end], np.float32).reshape(1, -1).copy()
+        self._stand_at(seq, length, row if view[0] else None)
+        return self.in_step(seq, length)
+
+    def close(self) -> None:
+        self._head.close()
+
+    def _entries(self, seq: int) -> int:
+        return self._lengths[seq] + (self._carried[seq] is None)
+
+    def _stand_at(self, seq: int, length: int, carried: Hidden | None) -> None:
+        self._lengths[seq], self._carried[seq] = length, carried
+        self._trim_head(seq, self._entries(seq))
+
+    def _trim_head(self, seq: int, entries: int) -> None:
+        if not self._head.shares_cache:
+            self._head.trim(seq, entries)

@@ -1,0 +1,197 @@
+"""The library's front door: the only way to change model memory."""
+
+import time
+from collections.abc import Iterable, Mapping
+from collections.abc import Sequence as Tokens
+from typing import TYPE_CHECKING, Any
+
+from speculative.decoder import Decoder
+from speculative.drafters.base import Drafter, ModelDrafter
+from speculative.drafting import Drafting
+from speculative.errors import InputError
+from speculative.memory import Memory
+from speculative.policy.base import Clock, Policy
+from speculative.prefix import common_prefix
+from speculative.sampling_params import SamplingParams
+from speculative.sequence import Checkpoint, DraftCounts, DraftHints, Sequence, Snapshot
+from speculative.step import Stepper
+from speculative.target import Span, Target
+from speculative.work import Outcome, Totals, Work
+
+if TYPE_CHECKING:
+    from speculative.llama.vocabulary import Vocabulary
+    from speculative.settings import EngineSettings
+
+_NO_HINTS = DraftHints()
+
+
+class Engine:
+    """Closes the gap between the known and the evaluated tokens of its sequences, one step at a time.
+
+    One thread owns it. Others may read its attributes and call `prices`.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        vocabulary: "Vocabulary",
+        policy: Policy,
+        drafters: Iterable[Drafter] = (),
+        *,
+        clock: Clock = time.perf_counter,
+        sampling: SamplingParams | None = None,
+        identity: Mapping[str, str] | None = None,
+        description: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.traits = target.traits
+        self.vocabulary = vocabulary
+        self.totals = Totals()
+        # The defaults for a request that sets nothing.
+        self.sampling = sampling or SamplingParams()
+        # The model, and each setting that a snapshot depends on.
+        self.identity = identity or {}
+        self.description = description or {}
+        drafters = list(drafters)
+        self._target = target
+        self._policy = policy
+        self._clock = clock
+        self._model_drafters = [drafter for drafter in drafters if isinstance(drafter, ModelDrafter)]
+        self._memory = Memory(target, self._model_drafters, self.totals.drafter_faults)
+        self._drafting = Drafting(drafters, policy, self._memory, self.traits, self.totals)
+        self._stepper = Stepper(target, self._memory, self._drafting, policy, self.totals, clock)
+        self._sequences: dict[int, Sequence] = {}
+        if drafters:
+            policy.calibrate(self._time_pass)
+
+    @staticmethod
+    def load(settings: "EngineSettings | None" = None) -> "Engine":
+        """With no settings, they are read from the environment. Raises LoadError."""
+        # Importing llama.cpp is slow, and a target of another kind needs none of it.
+        from speculative.loading import load_engine
+        from speculative.settings import EngineSettings
+
+        return load_engine(settings or EngineSettings())
+
+    def close(self) -> None:
+        for drafter in self._model_drafters:
+            drafter.close()
+        self._target.close()
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def free_cells(self) -> int:
+        """At least so many are free: cells that forks share are counted for each of them."""
+        return max(0, self.traits.n_ctx - sum(sequence.evaluated for sequence in self._sequences.values()))
+
+    def prices(self) -> Mapping[int, float]:
+        """Seconds for a pass by its rows, as the policy now believes."""
+        return self._policy.prices()
+
+    def open(self) -> Sequence:
+        for free in range(self.traits.n_seq):
+            if free not in self._sequences:
+                return self._sequences.setdefault(free, Sequence(free))
+        raise InputError(f"All {self.traits.n_seq} sequences are open: release one, or raise `parallel`.")
+
+    def release(self, sequence: Sequence) -> None:
+        self.clear(sequence)
+        del self._sequences[sequence.id]
+
+    def reusable(self, held: Sequence | Snapshot, prompt: Tokens[int]) -> int:
+        """How much of the prompt `begin` would not evaluate. The last token always is, for its logits."""
+        return self._memory.reachable(held, _shared_length(held, prompt))
+
+    def begin(self, sequence: Sequence, prompt: Tokens[int], decoder: Decoder, hints: DraftHints = _NO_HINTS) -> int:
+        """Start a request. Rewinds as far as it must, and returns how many tokens are reused."""
+        self._check_prompt(prompt)
+        self.end(sequence)
+        self._memory.rewind(sequence, _shared_length(sequence, prompt))
+        sequence.tokens, sequence.prompt_length = list(prompt), len(prompt)
+        sequence.decoder, sequence.hints, sequence.counts = decoder, hints, DraftCounts()
+        self._drafting.begin(sequence)
+        return sequence.evaluated
+
+    def step(self, work: list[Work]) -> list[Outcome]:
+        """One outcome for each item, in order."""
+        for item in work:
+            if self._own(item.sequence).decoder is None or item.max_rows < 1:
+                raise InputError("Work needs a sequence that has begun, and at least one row.")
+        if len({item.sequence for item in work}) < len(work):
+            raise InputError("A sequence can be in a step only once.")
+        outcomes = {outcome.sequence: outcome for outcome in self._stepper.step(work)}
+        for sequence, outcome in outcomes.items():
+            if outcome.finish or outcome.error:
+                self.end(sequence)
+        return [outcomes[item.sequence] for item in work]
+
+    def end(self, sequence: Sequence) -> None:
+        """Stop its request, if it has one. What was evaluated stays, for the next `begin` to reuse."""
+        if self._own(sequence).decoder is not None:
+            self._drafting.end(sequence)
+            sequence.decoder = None
+
+    def clear(self, sequence: Sequence) -> None:
+        self.end(sequence)
+        self._memory.clear(sequence)
+        sequence.tokens, sequence.prompt_length = [], 0
+
+    def checkpoint(self, sequence: Sequence) -> Checkpoint | None:
+        """Let a later `begin` come back to `sequence.evaluated`. None where that needs no checkpoint."""
+        if not self.traits.needs_checkpoints or not self._own(sequence).evaluated:
+            return None
+        if not sequence.checkpoints or sequence.checkpoints[-1].length != sequence.evaluated:
+            sequence.checkpoints.append(self._memory.checkpoint(sequence))
+        return sequence.checkpoints[-1]
+
+    def save(self, sequence: Sequence) -> Snapshot:
+        return self._memory.save(self._own(sequence))
+
+    def restore(self, sequence: Sequence, snapshot: Snapshot) -> bool:
+        """False, with the sequence empty, if the state is refused or there is no room for it."""
+        self.clear(sequence)
+        if snapshot.tokens and not self._memory.restore(sequence, snapshot):
+            return False
+        sequence.tokens = list(snapshot.tokens)
+        return True
+
+    def fork(self, source: Sequence, destination: Sequence) -> bool:
+        """Give `destination` what `source` has evaluated. False, with it empty, if there is no room."""
+        if self._own(source) is destination:
+            raise InputError("A sequence cannot be forked onto itself.")
+        self.clear(destination)
+        if source.evaluated and not self._memory.fork(source, destination):
+            return False
+        destination.tokens = source.tokens[: source.evaluated]
+        return True
+
+    def _own(self, sequence: Sequence) -> Sequence:
+        if self._sequences.get(sequence.id) is not sequence:
+            raise InputError("The sequence is not open in this engine.")
+        return sequence
+
+    def _check_prompt(self, prompt: Tokens[int]) -> None:
+        if not prompt:
+            raise InputError("The prompt is empty.")
+        if len(prompt) >= self.traits.n_ctx_seq:
+            raise InputError(f"The prompt has {len(prompt)} tokens, and the context holds {self.traits.n_ctx_seq}.")
+        self.vocabulary.check((min(prompt), max(prompt)))
+
+    def _time_pass(self, rows: int) -> float:
+        # Different tokens, so that a mixture of experts reads as many of them as on real text.
+        count = min(rows, self.traits.n_outputs, self.traits.n_ctx_seq)
+        tokens = [(997 * row + 300) % self.traits.n_vocab for row in range(count)]
+        started = self._clock()
+        self._target.evaluate([Span(0, 0, tokens, count)])
+        seconds = self._clock() - started
+        self._target.trim(0, 0)
+        return seconds
+
+
+def _shared_length(held: Sequence | Snapshot, prompt: Tokens[int]) -> int:
+    evaluated = held.evaluated if isinstance(held, Sequence) else len(held.tokens)
+    return max(0, min(common_prefix(held.tokens, prompt), evaluated, len(prompt) - 1))

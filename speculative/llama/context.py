@@ -1,0 +1,200 @@
+"""A llama.cpp context: the `Target` of a real model, and the memory of a model drafter."""
+
+import ctypes
+import weakref
+from typing import Any
+
+import llama_cpp
+import numpy as np
+
+from speculative.errors import EvaluationError, InputError, LoadError, MemoryFullError
+from speculative.llama.model import Model
+from speculative.llama.runtime import collected_errors, first_cause
+from speculative.sequence import Blob
+from speculative.target import Hidden, Rows, Span, Traits
+
+_FLOATS = ctypes.POINTER(ctypes.c_float)
+_BYTES = ctypes.POINTER(ctypes.c_uint8)
+_NO_ROOM = 1  # from llama_process
+
+
+class Context:
+    """Checks every argument that would make llama.cpp abort, and that it would take without a word."""
+
+    def __init__(self, model: Model, params: llama_cpp.llama_context_params, *, head_of: "Context | None" = None):
+        """With `head_of`, this is that target's MTP head. Make it first: a head can empty the target's cache."""
+        _check_params(params)
+        if head_of:
+            params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
+            params.ctx_other = head_of._handle
+        with collected_errors() as errors:
+            handle = llama_cpp.llama_init_from_model(model.handle, params)
+        if not handle:
+            raise LoadError(f"Cannot make a context for {model.path.name}: {first_cause(errors)}")
+        self.model = model
+        self._handle = handle
+        self._memory: Any = llama_cpp.llama_get_memory(handle)
+        self._batch: Any = llama_cpp.llama_batch_ext_init(handle)
+        # The finaliser holds what must outlive this context.
+        self._free = weakref.finalize(self, _free, handle, self._batch, (model, head_of))
+        self.traits = _read_traits(model, handle, params)
+        self._is_head = head_of is not None
+        self._keeps_hidden = self._is_head
+        self.shares_cache = False
+        if head_of:
+            self.shares_cache = llama_cpp.llama_get_ctx_other(handle) == head_of._handle
+            llama_cpp.llama_set_embeddings_nextn(head_of._handle, True, False)
+            llama_cpp.llama_set_embeddings_nextn(handle, True, True)
+            head_of._keeps_hidden = True
+
+    def evaluate(self, spans: list[Span], hidden: Hidden | None = None) -> list[Rows]:
+        """An MTP head takes a `hidden` row for each token, and gives one for each output."""
+        self._check_pass(spans, hidden)
+        self._fill(spans, hidden)
+        code = llama_cpp.llama_process(self._handle, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, self._batch)
+        if code == _NO_ROOM:
+            raise MemoryFullError("The context has no room for this pass.")
+        if code:
+            raise EvaluationError(f"llama.cpp failed to evaluate a pass (code {code}).")
+        llama_cpp.llama_synchronize(self._handle)
+        return self._results(spans)
+
+    def length(self, seq: int) -> int:
+        return llama_cpp.llama_memory_seq_pos_max(self._memory, self._checked(seq)) + 1
+
+    def oldest(self, seq: int) -> int:
+        return max(0, llama_cpp.llama_memory_seq_pos_min(self._memory, self._checked(seq)))
+
+    def trim(self, seq: int, length: int) -> bool:
+        return llama_cpp.llama_memory_seq_rm(self._memory, self._checked(seq), length, -1)
+
+    def save(self, seq: int, *, partial: bool) -> Blob:
+        flags = _flags(partial)
+        state = np.empty(llama_cpp.llama_state_seq_get_size_ext(self._handle, self._checked(seq), flags), np.uint8)
+        out: Any = state.ctypes.data_as(_BYTES)
+        if llama_cpp.llama_state_seq_get_data_ext(self._handle, out, len(state), seq, flags) != len(state):
+            raise EvaluationError("llama.cpp failed to save a sequence.")
+        return state.data.toreadonly()
+
+    def load(self, seq: int, state: Blob, *, partial: bool) -> bool:
+        self._checked(seq)
+        if not len(state):
+            return False
+        source: Any = np.frombuffer(state, np.uint8).ctypes.data_as(_BYTES)
+        read = llama_cpp.llama_state_seq_set_data_ext(self._handle, source, len(state), seq, _flags(partial))
+        return read == len(state)
+
+    def share(self, source: int, destination: int) -> bool:
+        # Separate caches put the copy off until the next pass, and a window never reuses a shared cell.
+        if not self.traits.unified or self.traits.n_swa:
+            return False
+        recurrent_state = self.save(source, partial=True) if self.traits.recurrent else None
+        llama_cpp.llama_memory_seq_cp(self._memory, self._checked(source), self._checked(destination), -1, -1)
+        # A shared recurrent cell would miss the source's pending rollback.
+        return recurrent_state is None or self.load(destination, recurrent_state, partial=True)
+
+    def close(self) -> None:
+        self._free()
+
+    def _checked(self, seq: int) -> int:
+        if not self._free.alive:
+            raise InputError("The context is closed.")
+        if not 0 <= seq < self.traits.n_seq:
+            raise InputError(f"The sequence id {seq} is out of range: there are {self.traits.n_seq}.")
+        return seq
+
+    def _check_pass(self, spans: list[Span], hidden: Hidden | None) -> None:
+        traits, rows = self.traits, sum(len(span.tokens) for span in spans)
+        if not 0 < rows <= traits.n_batch or sum(span.outputs for span in spans) > traits.n_outputs:
+            raise InputError(f"A pass takes 1 to {traits.n_batch} rows, at most {traits.n_outputs} with logits.")
+        if len({span.seq for span in spans}) < len(spans):
+            raise InputError("A pass takes one span of a sequence.")
+        if self._is_head and (hidden is None or hidden.shape != (rows, self.model.hidden_width)):
+            raise InputError("An MTP head needs a hidden row for each token.")
+        for span in spans:
+            if not span.tokens or not 0 <= span.outputs <= len(span.tokens):
+                raise InputError("A span needs a token, and one for each output.")
+            # Models with M-RoPE would accept a gap, and answer wrongly.
+            if span.start != self.length(span.seq):
+                raise EvaluationError(f"Sequence {span.seq} stands at {self.length(span.seq)}, not {span.start}.")
+
+    def _fill(self, spans: list[Span], hidden: Hidden | None) -> None:
+        batch, position = self._batch, llama_cpp.llama_pos()
+        pointer: Any = ctypes.pointer(position)
+        llama_cpp.llama_batch_ext_clear(batch)
+        for span in spans:
+            first_output = span.start + len(span.tokens) - span.outputs
+            for at, token in enumerate(span.tokens, span.start):
+                row = llama_cpp.llama_batch_ext_add_token(batch, span.seq, token)
+                if row < 0:
+                    raise InputError(f"llama.cpp refused the token id {token}.")
+                position.value = at
+                llama_cpp.llama_batch_ext_set_pos(batch, row, pointer)
+                if at >= first_output:
+                    llama_cpp.llama_batch_ext_set_output_logits(batch, row, True)
+                if hidden is not None:
+                    values = np.ascontiguousarray(hidden[row], np.float32)
+                    embedding = llama_cpp.llama_embd(values.ctypes.data_as(_FLOATS), 1, len(values))
+                    llama_cpp.llama_batch_ext_set_embd_state(batch, row, embedding)
+
+    def _results(self, spans: list[Span]) -> list[Rows]:
+        outputs = [span.outputs for span in spans]
+        logits = self._rows(llama_cpp.llama_get_logits, outputs, self.traits.n_vocab)
+        if not self._keeps_hidden:
+            return [Rows(own) for own in logits]
+        counts = outputs if self._is_head else [len(span.tokens) for span in spans]
+        hidden = self._rows(llama_cpp.llama_get_embeddings_nextn, counts, self.model.hidden_width)
+        return [Rows(*own) for own in zip(logits, hidden, strict=True)]
+
+    def _rows(self, read: Any, counts: list[int], width: int) -> list[Hidden]:
+        """Views into one of llama.cpp's output buffers, `counts[i]` rows for span i."""
+        total = sum(counts)
+        if not total:
+            return [np.empty((0, width), np.float32)] * len(counts)
+        pointer = read(self._handle)
+        if not pointer:
+            raise EvaluationError("llama.cpp gave no output for a pass.")
+        rows = np.ctypeslib.as_array(pointer, (total, width))
+        rows.flags.writeable = False
+        views, start = [], 0
+        for count in counts:
+            views.append(rows[start : start + count])
+            start += count
+        return views
+
+
+def _check_params(params: llama_cpp.llama_context_params) -> None:
+    n_ubatch = min(params.n_ubatch, params.n_batch, params.n_ctx or params.n_batch)
+    if params.n_rs_seq and n_ubatch <= params.n_rs_seq + 1:
+        raise LoadError(
+            f"LLAMA_N_RS_SEQ={params.n_rs_seq} needs a micro-batch of at least {params.n_rs_seq + 2}, not {n_ubatch}."
+        )
+    if min(params.n_outputs_max or params.n_batch, params.n_batch, params.n_ctx or params.n_batch) < params.n_seq_max:
+        raise LoadError(f"{params.n_seq_max} slots need a batch and a context of at least as many tokens.")
+
+
+def _read_traits(model: Model, handle: Any, params: llama_cpp.llama_context_params) -> Traits:
+    n_batch = llama_cpp.llama_n_batch(handle)
+    n_seq = llama_cpp.llama_n_seq_max(handle)
+    return Traits(
+        n_vocab=model.n_vocab,
+        n_ctx=llama_cpp.llama_n_ctx(handle),
+        n_ctx_seq=llama_cpp.llama_n_ctx_seq(handle),
+        n_seq=n_seq,
+        unified=bool(params.kv_unified) or n_seq == 1,
+        n_batch=n_batch,
+        n_ubatch=llama_cpp.llama_n_ubatch(handle),
+        n_outputs=min(params.n_outputs_max or n_batch, n_batch),
+        recurrent=model.recurrent,
+        n_rs_seq=llama_cpp.llama_n_rs_seq(handle),
+        n_swa=model.n_swa,
+    )
+
+
+def _flags(partial: bool) -> int:
+    return llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0
+
+
+def _free(handle: Any, batch: Any, _owners: object) -> None:
+    llama_cpp.llama_batch_ext_free(batch)
+    llama_cpp.llama_free(handle)

@@ -1,0 +1,89 @@
+"""A model's weights and metadata."""
+
+import ctypes
+import os
+import weakref
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+
+from speculative.errors import LoadError
+from speculative.llama.runtime import collected_errors, first_cause, initialise
+
+
+class Model:
+    """Freed with its last reference, so a context or a vocabulary can never outlive it."""
+
+    def __init__(self, path: Path, params: llama_cpp.llama_model_params) -> None:
+        initialise()
+        if not path.is_file():
+            raise LoadError(f"The model file {path} does not exist.")
+        with collected_errors() as errors:
+            handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+        if not handle:
+            raise LoadError(f"Cannot load the model {path}: {first_cause(errors)}")
+        self.path = path
+        self.handle = handle
+        # The model keeps pointers into the arrays that its params own.
+        self._params = params
+        weakref.finalize(self, llama_cpp.llama_model_free, handle)
+
+    @cached_property
+    def metadata(self) -> Mapping[str, str]:
+        """Every GGUF key that is not an array, as text."""
+        return {
+            self._text(llama_cpp.llama_model_meta_key_by_index, index): self._text(
+                llama_cpp.llama_model_meta_val_str_by_index, index
+            )
+            for index in range(llama_cpp.llama_model_meta_count(self.handle))
+        }
+
+    @property
+    def architecture(self) -> str:
+        return self.metadata.get("general.architecture", "")
+
+    @property
+    def n_vocab(self) -> int:
+        vocab: Any = llama_cpp.llama_model_get_vocab(self.handle)
+        return llama_cpp.llama_vocab_n_tokens(vocab)
+
+    @property
+    def n_ctx_train(self) -> int:
+        return llama_cpp.llama_model_n_ctx_train(self.handle)
+
+    @property
+    def n_swa(self) -> int:
+        return llama_cpp.llama_model_n_swa(self.handle)
+
+    @property
+    def hidden_width(self) -> int:
+        return llama_cpp.llama_model_n_embd_out(self.handle)
+
+    @property
+    def recurrent(self) -> bool:
+        """Whether any layer is."""
+        return llama_cpp.llama_model_is_recurrent(self.handle) or llama_cpp.llama_model_is_hybrid(self.handle)
+
+    @property
+    def generates_text(self) -> bool:
+        """False for encoders and diffusion models, whose passes mean something else."""
+        causal = self.metadata.get(f"{self.architecture}.attention.causal", "true") == "true"
+        special = llama_cpp.llama_model_has_encoder(self.handle) or llama_cpp.llama_model_is_diffusion(self.handle)
+        return causal and not special
+
+    @property
+    def has_mtp_head(self) -> bool:
+        return llama_cpp.llama_model_n_layer_nextn(self.handle) > 0
+
+    @property
+    def is_assistant(self) -> bool:
+        """An MTP head in a file of its own, which reads the target's cache."""
+        return self.architecture.endswith("-assistant")
+
+    def _text(self, read: Callable[..., int], index: int) -> str:
+        buffer = ctypes.create_string_buffer(read(self.handle, index, None, 0) + 1)
+        read(self.handle, index, buffer, len(buffer))
+        return buffer.value.decode(errors="replace")

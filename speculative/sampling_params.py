@@ -1,0 +1,118 @@
+"""How tokens are sampled. The defaults are llama-server's."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from speculative.errors import InputError
+
+log = logging.getLogger(__name__)
+
+# The most tokens that a penalty looks back, and what -1 stands for.
+_LONGEST_WINDOW = 1 << 20
+# Below this, dividing logits by the temperature could overflow.
+_GREEDY_TEMPERATURE = 1e-6
+# Far beyond any useful value, and far within what f32 logits can take.
+_LARGE = 1e6
+
+_RANGES = {
+    "temperature": (-_LARGE, _LARGE),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "typical_p": (0, 1),
+    "top_n_sigma": (-_LARGE, _LARGE),
+    "xtc_probability": (0, 1),
+    "xtc_threshold": (0, 1),
+    "repeat_penalty": (1 / _LARGE, _LARGE),
+    "repeat_last_n": (-1, math.inf),
+    "presence_penalty": (-_LARGE, _LARGE),
+    "frequency_penalty": (-_LARGE, _LARGE),
+    "dry_multiplier": (0, _LARGE),
+    "dry_base": (0, _LARGE),
+    "dry_allowed_length": (0, _LONGEST_WINDOW),
+    "dry_penalty_last_n": (-1, math.inf),
+}
+
+# Keys under `general.sampling.` in a GGUF file.
+_RECOMMENDED: dict[str, tuple[str, type[int] | type[float]]] = {
+    "temp": ("temperature", float),
+    "top_k": ("top_k", int),
+    "top_p": ("top_p", float),
+    "min_p": ("min_p", float),
+    "xtc_probability": ("xtc_probability", float),
+    "xtc_threshold": ("xtc_threshold", float),
+    "penalty_last_n": ("repeat_last_n", int),
+    "penalty_repeat": ("repeat_penalty", float),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """Raises InputError for a value out of range. A temperature of zero or less is greedy."""
+
+    temperature: float = 0.8
+    top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.05
+    typical_p: float = 1.0
+    top_n_sigma: float = -1.0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    repeat_penalty: float = 1.0
+    repeat_last_n: int = 64
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_penalty_last_n: int = 64
+    # Minus infinity bans a token.
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    # None or -1 is a random one.
+    seed: int | None = None
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _RANGES.items():
+            if not low <= getattr(self, name) <= high:
+                raise InputError(f"{name} must be between {low:g} and {high:g}, not {getattr(self, name)}.")
+        for token, bias in self.logit_bias.items():
+            if not bias <= _LARGE:
+                raise InputError(f"logit_bias must be at most {_LARGE:g}, not {bias} (token {token}).")
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < _GREEDY_TEMPERATURE
+
+    @property
+    def penalises(self) -> bool:
+        return bool(
+            self.repeat_last_n and (self.repeat_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+        )
+
+    @property
+    def repeat_window(self) -> int:
+        return _window(self.repeat_last_n) if self.penalises else 0
+
+    @property
+    def dry_window(self) -> int:
+        return _window(self.dry_penalty_last_n) if self.dry_multiplier else 0
+
+
+def recommended_sampling(metadata: Mapping[str, str]) -> SamplingParams:
+    """What a GGUF file recommends, over the defaults."""
+    params = SamplingParams()
+    for key, (name, kind) in _RECOMMENDED.items():
+        if (text := metadata.get(f"general.sampling.{key}")) is not None:
+            try:
+                value: dict[str, Any] = {name: kind(text)}
+                params = replace(params, **value)
+            except ValueError:
+                log.warning("Ignoring the model's recommended %s of %s, which is out of range.", name, text)
+    return params
+
+
+def _window(last_n: int) -> int:
+    return _LONGEST_WINDOW if last_n < 0 else min(last_n, _LONGEST_WINDOW)

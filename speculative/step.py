@@ -1,0 +1,111 @@
+"""The step: draft, verify, accept, roll back. No speculation is an empty draft, so there is no other loop."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from speculative.drafting import Drafting
+from speculative.errors import EvaluationError, MemoryFullError
+from speculative.memory import Memory
+from speculative.passes import Lane, into_passes
+from speculative.policy.base import Clock, Draft, PassShape, Policy
+from speculative.rollback import Rollback, choose_rollback
+from speculative.sequence import Blob
+from speculative.target import Rows, Target
+from speculative.verify import verify
+from speculative.work import SAMPLED, Outcome, Totals, Work
+
+
+@dataclass(frozen=True)
+class Stepper:
+    target: Target
+    memory: Memory
+    drafting: Drafting
+    policy: Policy
+    totals: Totals
+    clock: Clock
+
+    def step(self, work: list[Work]) -> list[Outcome]:
+        """In the order in which the passes ran."""
+        return list(self._run_all(self.drafting.plan(work)))
+
+    def _run_all(self, lanes: list[Lane]) -> Iterator[Outcome]:
+        for together in into_passes(lanes, self.target.traits):
+            yield from self._run(together)
+
+    def _run(self, lanes: list[Lane]) -> list[Outcome]:
+        """One pass, rolled back before the next: llama.cpp keeps its snapshots and windows no longer."""
+        try:
+            states_before = [self._state_before(lane) for lane in lanes]
+            results = self._evaluate(lanes)
+        except MemoryFullError:
+            return self._run_smaller(lanes)
+        except EvaluationError as error:
+            for lane in lanes:
+                self.memory.clear(lane.sequence)
+            return [Outcome(lane.sequence, error=error) for lane in lanes]
+        return [self._settle(*each) for each in zip(lanes, results, states_before, strict=True)]
+
+    def _run_smaller(self, lanes: list[Lane]) -> list[Outcome]:
+        """Shorten the drafts, then let each sequence try alone."""
+        if any(lane.draft.tokens for lane in lanes):
+            return list(self._run_all([replace(lane, draft=_halved(lane.draft)) for lane in lanes]))
+        if len(lanes) > 1:
+            return [outcome for lane in lanes for outcome in self._run([lane])]
+        return [Outcome(lanes[0].sequence, starved=True)]
+
+    def _state_before(self, lane: Lane) -> Blob | None:
+        if choose_rollback(self.target.traits, len(lane.draft.tokens)) is Rollback.CHECKPOINT:
+            return self.target.save(lane.sequence.id, partial=True)
+        return None
+
+    def _evaluate(self, lanes: list[Lane]) -> list[Rows]:
+        spans = [lane.span() for lane in lanes]
+        started = self.clock()
+        results = self.target.evaluate(spans)
+        seconds = self.clock() - started
+        self.totals.passes += 1
+        self.totals.pass_sequences += len(spans)
+        self.totals.pass_seconds += seconds
+        shape = PassShape(
+            rows=sum(len(span.tokens) for span in spans),
+            outputs=sum(span.outputs for span in spans),
+            sequences=len(spans),
+            depth=sum(span.start for span in spans),
+        )
+        self.policy.passed(shape, seconds)
+        return results
+
+    def _settle(self, lane: Lane, rows: Rows, state_before: Blob | None) -> Outcome:
+        sequence = lane.sequence
+        assert sequence.decoder is not None
+        prompt_rows = 0 if sequence.generating else lane.known
+        if sequence.generating:
+            self.totals.replayed += lane.known - bool(lane.outputs)
+
+        verdict = verify(rows.logits, lane.draft.tokens, sequence.decoder)
+        sequence.tokens += verdict.tokens
+        self._keep(lane, lane.known + verdict.accepted, rows, state_before)
+
+        if prompt_rows and not verdict.tokens:
+            self.drafting.read(sequence)
+        self.drafting.settle(lane, verdict, rows.logits)
+        sources = (lane.draft.source,) * verdict.accepted + (SAMPLED,) * (len(verdict.tokens) - verdict.accepted)
+        context_full = len(sequence.tokens) >= self.target.traits.n_ctx_seq
+        finish = verdict.finish or ("length" if context_full else None)
+        return Outcome(sequence, verdict.tokens, sources, prompt_rows, finish, error=verdict.error)
+
+    def _keep(self, lane: Lane, kept: int, rows: Rows, state_before: Blob | None) -> None:
+        """Leave in memory the lane's first `kept` rows, or none of them if they have to be replayed."""
+        sequence = lane.sequence
+        if kept < lane.rows:
+            rollback = choose_rollback(self.target.traits, len(lane.draft.tokens))
+            if rollback is Rollback.CHECKPOINT or not self.memory.trim_pass(sequence, sequence.evaluated + kept):
+                self.totals.rollbacks[Rollback.CHECKPOINT.value] += 1
+                self.memory.undo_pass(sequence, state_before)
+                return
+            self.totals.rollbacks[rollback.value] += 1
+        self.memory.advance(sequence, kept, rows.hidden)
+
+
+def _halved(draft: Draft) -> Draft:
+    return Draft(draft.source, draft.tokens[: len(draft.tokens) // 2])
