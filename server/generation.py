@@ -59,6 +59,8 @@ class Generation:
         # The length in tokens of each prompt. There is one prompt, except on the text completion routes.
         self.prompt_sizes = prompt_sizes
         self.choices = choices
+        # Each choice's tokens so far. The worker appends, so they may be ahead of the events.
+        self.tokens: list[list[int]] = [[] for _ in range(choices)]
         self.on_cancel: Callable[[], None] | None = None
         self._doorbell = doorbell
         self._max_unread = max_unread
@@ -141,6 +143,7 @@ class ChoiceListener:
         self._generation.push(self._choice, [progress])
 
     def emitted(self, tokens: tuple[int, ...], sources: tuple[str, ...]) -> None:
+        self._generation.tokens[self._choice] += tokens
         if events := self._decoder.drain(sources):
             self._generation.push(self._choice, events)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from server.errors import RequestError
-from server.models import ModelError, resolve_model
+from server.models import ModelError, resolve_models
 from server.service import Service
 from server.settings import ServerSettings
 from speculative import Engine
@@ -73,12 +73,12 @@ class Runtime:
 
     def _make_service(self) -> Service:
         if self._load_engine is None:
-            path = resolve_model(self.settings)
-            engine = Engine.load(self.settings.model_copy(update={"model": path}))
+            settings = resolve_models(self.settings)
+            engine = Engine.load(settings)
         else:
-            path, engine = self.settings.model, self._load_engine()
+            settings, engine = self.settings, self._load_engine()
         try:
-            service = Service(self.settings, engine, str(path or ""), self._loop, self._died)
+            service = Service(self.settings, engine, str(settings.model or ""), self._loop, self._died)
             service.slots.start()
         except BaseException:
             engine.close()

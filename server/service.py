@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -50,6 +51,7 @@ class Service:
         self.settings = settings
         self.engine = engine
         self.model_path = model_path
+        self.started = int(time.time())
         self.model_names = settings.alias or (_default_name(settings, engine, model_path),)
         self.model_name = self.model_names[0]
         # The most tokens that one request can hold, prompt and reply together.

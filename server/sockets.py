@@ -63,7 +63,7 @@ def url_of(listener: socket.socket) -> str:
 
 
 class Connection(H11Protocol):
-    """Drops a client that takes `stall_seconds` to send its headers, or to accept a write. The app sees a disconnect."""
+    """Drops a client that takes `stall_seconds` to send its headers or accept a write. The app sees a disconnect."""
 
     def __init__(self, *args: Any, stall_seconds: float, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

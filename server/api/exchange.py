@@ -14,6 +14,7 @@ A route raises RequestError to refuse a request, and the app gives it the protoc
 
 import asyncio
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -33,6 +34,8 @@ from server.service import Service
 
 # A larger body is parsed in a thread, so that it does not stall other streams.
 _INLINE_BYTES = 64 << 10
+# JSON allows these unescaped, but clients that use Python's `splitlines` would cut an event at them.
+_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
 
 to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
 
@@ -97,7 +100,10 @@ async def collect(http: Request, generation: Generation) -> list[Reply]:
 
 def sse(data: Any, event: str | None = None) -> str:
     """One server-sent event whose data is this value as JSON."""
-    return f"event: {event}\ndata: {to_json(data)}\n\n" if event else f"data: {to_json(data)}\n\n"
+    text = to_json(data)
+    if not text.isascii():
+        text = _LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+    return f"event: {event}\ndata: {text}\n\n" if event else f"data: {text}\n\n"
 
 
 class StreamWriter(Protocol):

@@ -1,0 +1,81 @@
+"""The envelope and the stream that OpenAI's chat and text completions share."""
+
+import time
+from abc import ABC, abstractmethod
+from typing import Any
+
+from server.api.exchange import sse
+from server.api.failures import error_body
+from server.api.openai_body import CompletionFields
+from server.api.replies import Reply, openai_usage, prompt_progress, timings
+from server.errors import RequestError
+from server.events import Event, Finished, KeepAlive, Progress, TokenLogprob
+
+Json = dict[str, Any]
+
+
+def envelope(reply_id: str, kind: str, model: str) -> Json:
+    return {"id": reply_id, "object": kind, "created": int(time.time()), "model": model}
+
+
+def whole_reply(head: Json, choices: list[Json], replies: list[Reply], n: int) -> Json:
+    finished = [reply.finished for reply in replies]
+    return {**head, "choices": choices, "usage": openai_usage(finished, n), "timings": timings(finished[0].usage)}
+
+
+class ChunkWriter(ABC):
+    """A `StreamWriter` for chunks that each hold one choice."""
+
+    def __init__(self, head: Json, body: CompletionFields) -> None:
+        self._head = head
+        self._body = body
+        self._finished: dict[int, Finished] = {}
+        # They wait for their choice's next chunk, since a token's text may be held back.
+        self._logprobs: dict[int, list[TokenLogprob]] = {}
+
+    @abstractmethod
+    def open(self) -> str: ...
+
+    @abstractmethod
+    def content(self, choice: int, event: Event) -> str:
+        """The chunk for a piece of text, reasoning or a call."""
+
+    @abstractmethod
+    def nothing(self) -> Json:
+        """The fields of a choice that adds no text."""
+
+    @abstractmethod
+    def logprobs(self, choice: int, tokens: list[TokenLogprob]) -> Json: ...
+
+    def write(self, choice: int, event: Event) -> str:
+        match event:
+            case TokenLogprob():
+                self._logprobs.setdefault(choice, []).append(event)
+                return ""
+            case Progress() if self._body.return_progress:
+                return self.chunk(choice, self.nothing(), prompt_progress=prompt_progress(event))
+            case Progress():
+                return ""
+            case KeepAlive():
+                # No chunk may follow a choice's finish reason.
+                choice = min(set(range(len(self._finished) + 1)) - set(self._finished))
+                return self.chunk(choice, self.nothing())
+            case Finished():
+                self._finished[choice] = event
+                fields = {**self.nothing(), "finish_reason": event.reason}
+                return self.chunk(choice, fields, timings=timings(event.usage))
+        return self.content(choice, event)
+
+    def chunk(self, choice: int, fields: Json, **extra: Any) -> str:
+        tokens = self._logprobs.pop(choice, None)
+        logprobs = self.logprobs(choice, tokens) if tokens else None
+        only = {"index": choice, "logprobs": logprobs, "finish_reason": None, **fields}
+        return sse({**self._head, "choices": [only], **extra})
+
+    def close(self) -> str:
+        finished = [event for _, event in sorted(self._finished.items())]
+        counts = {"usage": openai_usage(finished, self._body.choices), "timings": timings(finished[0].usage)}
+        return (sse({**self._head, "choices": [], **counts}) if self._body.include_usage else "") + "data: [DONE]\n\n"
+
+    def fail(self, error: RequestError) -> str:
+        return sse(error_body(error))

@@ -1,0 +1,59 @@
+"""Raw prompts: text, token ids, a mix of the two, or a list of any of those."""
+
+from pydantic import Field, StrictInt
+
+from server.api.fields import Items
+from server.api.openai_body import CompletionFields
+from server.errors import RequestError
+from server.limits import check_limit
+from server.request import GenerationRequest
+from server.service import Service
+from speculative import Vocabulary
+
+Mixed = Items[StrictInt | str]
+
+
+def tokenize_mixed(vocabulary: Vocabulary, parts: list[int | str], add_special: bool, parse_special: bool) -> list[int]:
+    """Only text that opens the prompt gets a BOS token."""
+    tokens: list[int] = []
+    for index, part in enumerate(parts):
+        if isinstance(part, str):
+            tokens += vocabulary.tokenize(part, add_special=add_special and index == 0, parse_special=parse_special)
+        elif 0 <= part < vocabulary.size:
+            tokens.append(part)
+        else:
+            raise RequestError(f"A token id is out of range: this model's ids are 0 to {vocabulary.size - 1}.")
+    return tokens
+
+
+class PromptFields(CompletionFields):
+    prompt: str | Items[StrictInt | str | Mixed] = Field(description="A list that holds a token id is one prompt.")
+
+    async def requests(
+        self, service: Service, request_id: str, owner: str, logprobs: int | None = None
+    ) -> list[GenerationRequest]:
+        """One for each prompt."""
+        prompts = self._prompts()
+        check_limit(service.settings, "max_choices", len(prompts) * self.choices, "Too many choices", "n")
+        return [self.request(request_id, owner, await _input(service, prompt), logprobs) for prompt in prompts]
+
+    def _prompts(self) -> list[str | list[int | str]]:
+        given = self.prompt
+        several = [] if isinstance(given, str) else [item for item in given if not isinstance(item, int)]
+        if isinstance(given, str):
+            prompts: list[str | list[int | str]] = [given]
+        elif len(several) == len(given):
+            prompts = several
+        elif any(isinstance(item, list) for item in several):
+            raise RequestError("prompt: a list of prompts cannot also hold bare token ids.", param="prompt")
+        else:
+            prompts = [[item for item in given if not isinstance(item, list)]]
+        if not (prompts and all(prompts)):
+            raise RequestError("The prompt is empty.", param="prompt")
+        return prompts
+
+
+async def _input(service: Service, prompt: str | list[int | str]) -> str | tuple[int, ...]:
+    if isinstance(prompt, str):
+        return prompt
+    return tuple(await service.off_loop(lambda: tokenize_mixed(service.engine.vocabulary, prompt, True, True)))

@@ -1,0 +1,222 @@
+"""The replies, for the OpenAPI description. Routes build plain dicts, and the tests hold those to these models."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, RootModel
+
+from server.events import FinishReason
+
+
+class Shape(BaseModel):
+    model_config = ConfigDict(protected_namespaces=())
+
+
+class SourceCounts(Shape):
+    drafted: int
+    accepted: int
+
+
+class Timings(Shape):
+    cache_n: int
+    prompt_n: int = Field(description="Prompt tokens that were evaluated: those from the cache are not counted.")
+    prompt_ms: float
+    prompt_per_token_ms: float
+    prompt_per_second: float
+    predicted_n: int
+    predicted_ms: float = Field(description="From the first token to the last.")
+    predicted_per_token_ms: float
+    predicted_per_second: float
+    draft_n: int
+    draft_n_accepted: int
+    drafts: dict[str, SourceCounts] = Field(description="By the drafter that proposed them.")
+    queue_ms: float
+
+
+class PromptDetails(Shape):
+    cached_tokens: int
+
+
+class CompletionDetails(Shape):
+    reasoning_tokens: int
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
+
+
+class Usage(Shape):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+    completion_tokens_details: CompletionDetails
+
+
+class Alternative(Shape):
+    id: int
+    token: str
+    bytes: list[int]
+    logprob: float
+
+
+class Logprob(Alternative):
+    top_logprobs: list[Alternative]
+
+
+class Logprobs(Shape):
+    content: list[Logprob]
+
+
+class TextLogprobs(Logprobs):
+    tokens: list[str]
+    token_logprobs: list[float]
+    top_logprobs: list[dict[str, float]]
+    text_offset: list[int]
+
+
+class Function(Shape):
+    name: str
+    arguments: str
+
+
+class Call(Shape):
+    id: str
+    type: Literal["function"]
+    function: Function
+
+
+class Message(Shape):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning_content: str = ""
+    tool_calls: list[Call] = []
+
+
+class ChatChoice(Shape):
+    index: int
+    message: Message
+    logprobs: Logprobs | None
+    finish_reason: FinishReason
+
+
+class TextChoice(Shape):
+    index: int
+    text: str
+    logprobs: TextLogprobs | None
+    finish_reason: FinishReason
+
+
+class Completion(Shape):
+    id: str
+    created: int
+    model: str
+    usage: Usage
+    timings: Timings
+
+
+class ChatCompletion(Completion):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+
+
+class TextCompletion(Completion):
+    object: Literal["text_completion"]
+    choices: list[TextChoice]
+
+
+class NativeCompletion(Shape):
+    index: int
+    content: str
+    tokens: list[int]
+    stop: Literal[True]
+    model: str
+    tokens_predicted: int
+    tokens_evaluated: int
+    tokens_cached: int
+    truncated: Literal[False]
+    stop_type: Literal["eos", "limit", "word"]
+    stopping_word: str
+    timings: Timings
+    completion_probabilities: list[Logprob] = []
+
+
+class NativeCompletions(RootModel[NativeCompletion | list[NativeCompletion]]):
+    pass
+
+
+class Piece(Shape):
+    id: int
+    piece: str | list[int] = Field(description="Bytes, where they are not UTF-8 by themselves.")
+
+
+class Tokens(Shape):
+    tokens: list[int] | list[Piece]
+
+
+class Detokenized(Shape):
+    content: str
+
+
+class RenderedPrompt(Shape):
+    prompt: str
+
+
+class TokenCount(Shape):
+    object: Literal["response.input_tokens"]
+    input_tokens: int
+
+
+class Health(Shape):
+    status: Literal["ok"]
+
+
+class Model(Shape):
+    id: str
+    aliases: list[str]
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    context_length: int = Field(description="The most tokens in one request, prompt and reply together.")
+    max_model_len: int
+    meta: dict[str, int]
+
+
+class ModelList(Shape):
+    object: Literal["list"]
+    data: list[Model]
+    models: list[dict[str, Any]]
+
+
+class Defaults(Shape):
+    n_ctx: int
+    params: dict[str, Any]
+
+
+class Props(Shape):
+    default_generation_settings: Defaults
+    total_slots: int
+    model_alias: str
+    model_path: str
+    modalities: dict[str, bool]
+    endpoint_slots: bool
+    endpoint_metrics: bool
+    chat_template: str
+    chat_dialect: str
+    bos_token: str
+    eos_token: str
+    build_info: str
+    is_sleeping: bool
+    engine: dict[str, Any]
+
+
+class Price(Shape):
+    rows: int
+    seconds: float
+
+
+class Status(Shape):
+    model: str
+    context: int
+    prices: list[Price]
+    memory: dict[str, int]
+    slots: list[dict[str, Any]]
+    queue: dict[str, Any]
+    cache: dict[str, Any]
