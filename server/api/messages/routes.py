@@ -1,0 +1,33 @@
+"""The Messages routes."""
+
+from fastapi import APIRouter, Request
+from starlette.responses import JSONResponse, Response
+
+from server.api.exchange import EventStream, collect, get_service, owner, read_body, request_id
+from server.api.messages.reply import MessageWriter
+from server.api.messages.schema import MessagesBody
+from server.api.messages.translate import translate
+from server.api.openapi import describe
+
+router = APIRouter(tags=["Messages"])
+
+
+@router.post("/v1/messages", openapi_extra=describe(MessagesBody, streams=True))
+async def create_message(http: Request) -> Response:
+    """Anthropic's Messages protocol."""
+    service = get_service(http)
+    body = await read_body(http, MessagesBody)
+    generation = await service.start(translate(body, request_id(http), owner(http)))
+    writer = MessageWriter(service.model_name, generation.prompt_tokens)
+    if body.stream:
+        return EventStream(generation, writer)
+    [reply] = await collect(http, generation)
+    return JSONResponse(writer.whole(reply.events))
+
+
+@router.post("/v1/messages/count_tokens", openapi_extra=describe(MessagesBody))
+async def count_message_tokens(http: Request) -> Response:
+    """The length of the prompt that this body makes, whether or not it fits."""
+    service = get_service(http)
+    request = translate(await read_body(http, MessagesBody), request_id(http), owner(http))
+    return JSONResponse({"input_tokens": await service.count_tokens(request)})

@@ -1,0 +1,108 @@
+"""From a Messages body to the internal request."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from server.api.fields import arguments_text, flatten, json_format, stop_strings, thinking_text, token_limit
+from server.api.messages.schema import MessagesBody, OutputConfig, ToolChoice, ToolDefinition, ToolResult, ToolUse, Turn
+from server.errors import RequestError
+from server.request import Conversation, GenerationRequest, Message, Tool, ToolCall
+
+logger = logging.getLogger(__name__)
+
+# Claude Code opens its system text with a line of billing fields that changes, and so would defeat the cache.
+_NONCE = re.compile(r"\A\s*x-anthropic-billing-header:(?:[ \t]*[\w.-]+=(?:[^;\n]*;|\S*))*\s*", re.IGNORECASE)
+_THINKING = {"enabled": True, "disabled": False}
+
+
+def translate(body: MessagesBody, request_id: str, owner: str) -> GenerationRequest:
+    config = body.output_config or OutputConfig()
+    output = config.format or body.output_format
+    return GenerationRequest(
+        id=request_id,
+        input=_conversation(body, config.effort),
+        max_tokens=token_limit(body.max_tokens),
+        stop=stop_strings(body.stop_sequences),
+        output_format=json_format(output.json_schema) if output else None,
+        owner=owner,
+        **body.engine_options(),
+    )
+
+
+def without_nonce(system: str) -> str:
+    return _NONCE.sub("", system)
+
+
+def _conversation(body: MessagesBody, effort: str | None) -> Conversation:
+    system = without_nonce(_text(body.system))
+    opening = [Message("system", system)] if system else []
+    choice = body.tool_choice or ToolChoice()
+    if choice.type == "tool" and not choice.name:
+        raise RequestError("tool_choice.name: a choice of type tool must name the tool.", param="tool_choice.name")
+    return Conversation(
+        messages=(*opening, *(message for turn in body.messages for message in _messages(turn))),
+        tools=tuple(_tools(body.tools or [])),
+        tool_choice="required" if choice.type in ("any", "tool") else choice.type,
+        named_tool=choice.name if choice.type == "tool" else None,
+        parallel_tool_calls=not choice.disable_parallel_tool_use,
+        template_kwargs=body.chat_template_kwargs or {},
+        thinking=_THINKING.get(body.thinking.type) if body.thinking else None,
+        reasoning_effort=effort,
+        reasoning_budget=body.thinking.budget_tokens if body.thinking else None,
+    )
+
+
+def _tools(definitions: Sequence[ToolDefinition]) -> Iterator[Tool]:
+    for index, tool in enumerate(definitions):
+        if tool.type not in (None, "custom"):
+            logger.debug("Skipped tools[%d], which only Anthropic's models know", index)
+        elif not tool.name:
+            raise RequestError(f"tools[{index}].name: a tool needs a name.", param=f"tools[{index}].name")
+        else:
+            yield Tool(tool.name, tool.description or "", tool.input_schema or {})
+
+
+def _messages(turn: Turn) -> list[Message]:
+    if not isinstance(turn.content, list):
+        return [Message(turn.role, turn.content or "")]
+    parts = [block for block in turn.content if isinstance(block, dict)]
+    calls = tuple(ToolCall(b.id, b.name, arguments_text(b.input)) for b in turn.content if isinstance(b, ToolUse))
+    results = [_result(block) for block in turn.content if isinstance(block, ToolResult)]
+    if turn.role == "assistant":
+        return [Message("assistant", _text(parts), thinking_text(parts), calls), *results]
+    if calls:
+        raise RequestError("A tool_use block belongs in an assistant message.", param="messages")
+    # Results come first whatever their place, because templates want them straight after the calls.
+    text = _text(parts)
+    return [*results, Message(turn.role, text)] if text or not results else results
+
+
+def _result(block: ToolResult) -> Message:
+    text = _text(block.content) or ("Error" if block.is_error else "")
+    return Message("tool", text, tool_call_id=block.tool_use_id)
+
+
+def _text(content: str | Sequence[Mapping[str, Any] | str] | None) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    return flatten([part if isinstance(part, str) else _readable(part) for part in content])
+
+
+def _readable(part: Mapping[str, Any]) -> Mapping[str, Any] | str:
+    """The text inside the blocks that only this protocol has. Any other block is returned as it is."""
+    match part:
+        case {"type": "document", "source": {"type": "text", "data": str(text)}}:
+            return text
+        case {"type": "document", "source": {"type": "content", "content": inner}} | {
+            "type": "search_result",
+            "content": inner,
+        } if isinstance(inner, str) or (isinstance(inner, list) and all(isinstance(item, dict) for item in inner)):
+            return flatten(inner)
+        case {"type": "tool_reference", "tool_name": str(name)}:
+            return name
+        case {"type": str(kind)} if kind.endswith(("_tool_use", "_tool_result")):
+            # A trace of a tool that Anthropic ran. What it found is in the text that follows.
+            return ""
+    return part

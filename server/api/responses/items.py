@@ -1,0 +1,89 @@
+"""From input items to messages. One assistant turn is several items: its reasoning, its text and each call."""
+
+import json
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from server.api.fields import arguments_text, flatten
+from server.api.responses.schema import Item
+from server.api.responses.tools import custom_arguments, flat_name
+from server.errors import RequestError
+from server.request import Message, ToolCall
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _Turn:
+    reasoning: list[str] = field(default_factory=list)
+    text: list[str] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
+
+    def takes(self, piece: Message) -> bool:
+        """Text after text, and reasoning after an answer, begin the next turn."""
+        if piece.reasoning:
+            return not (self.text or self.calls)
+        return bool(piece.tool_calls or self.calls or not self.text)
+
+    def add(self, piece: Message) -> None:
+        self.reasoning += filter(None, [piece.reasoning])
+        self.text += filter(None, [piece.content])
+        self.calls += piece.tool_calls
+
+    def message(self) -> Message:
+        return Message("assistant", "".join(self.text), "\n".join(self.reasoning), tuple(self.calls))
+
+
+def to_messages(items: Iterable[Item]) -> list[Message]:
+    turns: list[Message | _Turn] = []
+    for piece in filter(None, map(_piece, items)):
+        if piece.role != "assistant":
+            turns.append(piece)
+            continue
+        turn = turns[-1] if turns else None
+        if not (isinstance(turn, _Turn) and turn.takes(piece)):
+            turns.append(turn := _Turn())
+        turn.add(piece)
+    return [turn.message() if isinstance(turn, _Turn) else turn for turn in turns]
+
+
+def _piece(item: Item) -> Message | None:
+    kind = item.kind
+    if kind == "message":
+        if item.role is None:
+            raise RequestError("Each message in input needs a role.", param="input")
+        return Message("system" if item.role == "developer" else item.role, flatten(item.content))
+    if kind == "reasoning":
+        reasoning = flatten(item.content) or flatten(item.summary)
+        return Message("assistant", reasoning=reasoning) if reasoning else None
+    if kind in ("function_call", "custom_tool_call") or (kind.endswith("_call") and item.call_id):
+        return Message("assistant", tool_calls=(_call(item),))
+    if kind.endswith("_call_output") or (kind == "tool_search_output" and item.call_id):
+        return Message("tool", _output_text(item), tool_call_id=item.call_id or item.id or "")
+    if kind == "compaction":
+        logger.warning("The input holds history that another provider compacted and encrypted. It cannot be read")
+    # The rest are traces of hosted tools, or new kinds. A refusal would repeat on every later turn.
+    return None
+
+
+def _call(item: Item) -> ToolCall:
+    """Besides our own calls, a session that began on OpenAI replays those of its shell and patch tools."""
+    if item.kind == "custom_tool_call":
+        arguments = custom_arguments(item.input)
+    else:
+        arguments = arguments_text(item.arguments or item.action or item.operation)
+    name = flat_name(item.name or item.kind.removesuffix("_call"), item.namespace)
+    return ToolCall(item.call_id or item.id or "", name, arguments)
+
+
+def _output_text(item: Item) -> str:
+    output = item.output
+    if item.tools is not None:
+        return f"These tools are now available: {', '.join(tool.name or tool.type for tool in item.tools)}"
+    parts = [output] if isinstance(output, dict) else output
+    if output is None or isinstance(output, str):
+        return output or ""
+    if isinstance(parts, list) and all(isinstance(part, dict) and "type" in part for part in parts):
+        return flatten(parts)
+    return json.dumps(output, ensure_ascii=False)
