@@ -9,7 +9,7 @@ from speculative import Decoder, DraftHints
 
 
 class Listener(Protocol):
-    """Called on the worker thread, so no call may block. Unless it is cancelled, a job ends with one of the last two."""
+    """Called on the worker thread, so no call may block. Unless cancelled, a job ends with one of the last two."""
 
     def progress(self, progress: Progress) -> None: ...
 

@@ -1,0 +1,165 @@
+"""The cache's folder. Its index belongs to the worker thread, and a thread of its own reads and writes the files."""
+
+import logging
+import math
+import os
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from server.cache.format import (
+    CacheFileError,
+    DamagedFileError,
+    Origin,
+    read_file,
+    read_head,
+    remove_partial_files,
+    write_file,
+)
+from server.cache.keys import Key, Scope
+from server.cache.shelf import Entry, Shelf
+from speculative.errors import LoadError
+from speculative.sequence import Snapshot
+
+logger = logging.getLogger(__name__)
+
+SUFFIX = ".forerun"
+# A state that waits to be written is held in memory beyond every budget.
+MAX_WRITES = 2
+
+
+class DiskCache:
+    """No fault of a file or of the disk reaches the caller: it is logged, and the result is a miss."""
+
+    def __init__(self, folder: Path, limit: float, origin: Origin, needs_checkpoints: bool, wake: Callable[[], None]):
+        """`wake` is called from another thread when a read or a write has ended."""
+        self.files: Shelf[Path] = Shelf(limit)
+        # States on their way to a file, which can be found meanwhile.
+        self.unwritten: Shelf[Snapshot] = Shelf(math.inf)
+        self._folder = folder
+        self._origin = origin
+        self._needs_checkpoints = needs_checkpoints
+        self._wake = wake
+        self._writes: dict[Future[Entry[Path] | None], Entry[Snapshot]] = {}
+        # Separate, so that a request's read never waits behind a write.
+        self._writer = ThreadPoolExecutor(1, "cache-writer")
+        self._reader = ThreadPoolExecutor(1, "cache-reader")
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with suppress(PermissionError):
+                remove_partial_files(folder)
+            found = [(path.stat(), path) for path in folder.iterdir() if path.suffix == SUFFIX and path.is_file()]
+        except OSError as error:
+            raise LoadError(f"--cache-dir {folder} cannot be used: {error.strerror}") from None
+        for stat, path in sorted(found, key=lambda item: item[0].st_mtime):
+            self._index(path, stat.st_size)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._writes)
+
+    @property
+    def can_write(self) -> bool:
+        return len(self._writes) < MAX_WRITES
+
+    def write(self, entry: Entry[Snapshot]) -> bool:
+        """Start to write a state. False if it is too large, or too many are waiting."""
+        if not self.can_write or entry.state.nbytes > self.files.limit:
+            return False
+        waiting = replace(entry)
+        self.unwritten.add(waiting)
+        future = self._writer.submit(self._write, waiting)
+        self._writes[future] = waiting
+        future.add_done_callback(lambda _: self._wake())
+        return True
+
+    def read(self, entry: Entry[Path]) -> Future[Snapshot | None]:
+        self.files.touch(entry)
+        future = self._reader.submit(self._read, entry)
+        future.add_done_callback(lambda _: self._wake())
+        return future
+
+    def settle(self, timeout: float = 0.0) -> None:
+        """Take the files that have been written into the index."""
+        for future in wait(self._writes, timeout).done:
+            waiting, written = self._writes.pop(future), future.result()
+            if written and waiting in self.unwritten:
+                self._add(written)
+            elif written:
+                # Erased or superseded meanwhile.
+                self.discard(written)
+            self.unwritten.remove(waiting)
+
+    def discard(self, entry: Entry[Path]) -> None:
+        self.files.remove(entry)
+        self._writer.submit(_delete, entry.state)
+
+    def erase(self, key: Key) -> None:
+        """Forget every earlier stage of a sequence."""
+        for waiting in self.unwritten.prefixes(key):
+            self.unwritten.remove(waiting)
+        for entry in self.files.prefixes(key):
+            self.discard(entry)
+
+    def close(self) -> None:
+        self._reader.shutdown(wait=False, cancel_futures=True)
+        self._writer.shutdown(wait=not self.busy, cancel_futures=self.busy)
+
+    def _index(self, path: Path, size: int) -> None:
+        try:
+            head = read_head(path)
+            if differences := self._origin.differences(head.origin):
+                raise CacheFileError(f"was made with another {', '.join(differences)}")
+        except (CacheFileError, OSError) as error:
+            logger.warning("Cache file %s is not used: it %s", path.name, describe(error))
+            if isinstance(error, DamagedFileError):
+                _delete(path)
+            else:
+                # Another model or release may want it. It matches no prompt, and is the first to make room.
+                self._add(Entry(Key(Scope(salt=path.name)), None, size, path))
+            return
+        stops = head.checkpoint_lengths if self._needs_checkpoints else None
+        self._add(Entry(Key.of(head.scope, head.tokens), stops, size, path))
+
+    def _add(self, entry: Entry[Path]) -> None:
+        for gone in self.files.add(entry):
+            self.discard(gone)
+
+    def _write(self, entry: Entry[Snapshot]) -> Entry[Path] | None:
+        path = self._folder / f"{uuid.uuid4().hex}{SUFFIX}"
+        try:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            return Entry(entry.key, entry.stops, write_file(path, self._origin, entry.key.scope, entry.state), path)
+        except OSError as error:
+            logger.warning("%d tokens could not be written to --cache-dir: %s", len(entry.key), error.strerror)
+            return None
+
+    def _read(self, entry: Entry[Path]) -> Snapshot | None:
+        try:
+            head, snapshot = read_file(entry.state)
+            if head.origin != self._origin or Key.of(head.scope, head.tokens) != entry.key:
+                raise CacheFileError("has been replaced by another")
+        except (CacheFileError, OSError, MemoryError) as error:
+            logger.warning("Cache file %s is not used: it %s", entry.state.name, describe(error))
+            return None
+        with suppress(OSError):
+            # The next start orders the files by this time.
+            os.utime(entry.state)
+        return snapshot
+
+
+def describe(error: Exception) -> str:
+    """Words to follow "the file", with no path in them."""
+    if isinstance(error, CacheFileError):
+        return str(error)
+    return f"cannot be read ({error.strerror if isinstance(error, OSError) else 'out of memory'})"
+
+
+def _delete(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        logger.warning("Cache file %s cannot be deleted: %s", path.name, error.strerror)

@@ -1,0 +1,201 @@
+"""The file that holds one saved sequence, in the disk cache or under --slot-save-path. See docs/caching.md.
+
+Stored files must stay readable: a change of meaning needs a new version, and a reader for the old one.
+"""
+
+import os
+import struct
+import tempfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
+
+from server.cache.keys import TOKEN_BYTES, Scope
+from speculative.sequence import Blob, Checkpoint, Snapshot
+
+MAGIC = b"FORERUN\0"
+VERSION = 1
+PARTIAL_SUFFIX = ".forerun-partial"
+
+# The magic, the version, the header's bytes and the number of tokens.
+_PREAMBLE = struct.Struct("<8sIII")
+_CHECKSUM = struct.Struct("<I")
+_MAX_HEADER_BYTES = 16 * 1024 * 1024
+_MAX_TOKENS = 16 * 1024 * 1024
+
+
+class CacheFileError(Exception):
+    """The file cannot be used. The message completes the words "the file"."""
+
+
+class DamagedFileError(CacheFileError):
+    """No version of Forerun could use it."""
+
+
+class _Part(BaseModel):
+    """The sizes in bytes of the state at one length."""
+
+    model_config = ConfigDict(strict=True, frozen=True)
+
+    length: NonNegativeInt
+    target: NonNegativeInt
+    drafters: dict[str, NonNegativeInt]
+
+    @property
+    def nbytes(self) -> int:
+        return self.target + sum(self.drafters.values())
+
+
+class _Header(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True)
+
+    identity: dict[str, str]
+    vocabulary_size: PositiveInt
+    owner: str
+    salt: str
+    state: _Part
+    checkpoints: list[_Part]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a state was computed by. It is right for no other."""
+
+    identity: Mapping[str, str]
+    vocabulary_size: int
+
+    def differences(self, other: "Origin") -> list[str]:
+        names = {*self.identity, *other.identity}
+        found = sorted(name for name in names if self.identity.get(name) != other.identity.get(name))
+        return found if self.vocabulary_size == other.vocabulary_size else [*found, "vocabulary"]
+
+
+@dataclass(frozen=True)
+class Head:
+    """All of a file but its state."""
+
+    origin: Origin
+    scope: Scope
+    tokens: tuple[int, ...]
+    checkpoint_lengths: tuple[int, ...]
+    file_bytes: int
+
+
+def write_file(path: Path, origin: Origin, scope: Scope, snapshot: Snapshot) -> int:
+    """Replace `path` whole or not at all, readable by its owner only. Returns its size."""
+    header = _Header(
+        identity=dict(origin.identity),
+        vocabulary_size=origin.vocabulary_size,
+        owner=scope.owner,
+        salt=scope.salt,
+        state=_sizes(len(snapshot.tokens), snapshot),
+        checkpoints=[_sizes(checkpoint.length, checkpoint) for checkpoint in snapshot.checkpoints],
+    )
+    text = header.model_dump_json().encode()
+    preamble = _PREAMBLE.pack(MAGIC, VERSION, len(text), len(snapshot.tokens))
+    parts: list[Snapshot | Checkpoint] = [snapshot, *snapshot.checkpoints]
+    blobs = [blob for part in parts for blob in (part.state, *part.drafters.values())]
+    with _replacing(path) as file:
+        checksum = 0
+        for section in ([preamble, text, np.array(snapshot.tokens, "<u4").tobytes()], blobs):
+            for blob in section:
+                file.write(blob)
+                checksum = zlib.crc32(blob, checksum)
+            file.write(_CHECKSUM.pack(checksum))
+        return file.tell()
+
+
+def read_head(path: Path) -> Head:
+    """Raises CacheFileError or OSError."""
+    with path.open("rb") as file:
+        return _Reader(file).head
+
+
+def read_file(path: Path) -> tuple[Head, Snapshot]:
+    """Raises CacheFileError or OSError."""
+    with path.open("rb") as file:
+        reader = _Reader(file)
+        return reader.head, reader.snapshot()
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Clear up after a process that was killed while it wrote."""
+    for path in folder.glob(f".*{PARTIAL_SUFFIX}"):
+        path.unlink(missing_ok=True)
+
+
+def _sizes(length: int, part: Snapshot | Checkpoint) -> _Part:
+    drafters = {name: len(blob) for name, blob in part.drafters.items()}
+    return _Part(length=length, target=len(part.state), drafters=drafters)
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    descriptor, name = tempfile.mkstemp(PARTIAL_SUFFIX, ".", path.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(descriptor)
+        Path(name).replace(path)
+    finally:
+        Path(name).unlink(missing_ok=True)
+
+
+class _Reader:
+    """Trusts no size until it has been checked against the file's own."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._size = os.fstat(file.fileno()).st_size
+        self._checksum = 0
+        magic, version, header_bytes, length = _PREAMBLE.unpack(self._take(_PREAMBLE.size))
+        if magic != MAGIC:
+            raise DamagedFileError("is not a Forerun cache file")
+        if version != VERSION:
+            raise CacheFileError(f"has format version {version}, and this release reads version {VERSION}")
+        if header_bytes > _MAX_HEADER_BYTES or not 0 < length <= _MAX_TOKENS:
+            raise DamagedFileError("has impossible sizes")
+        text = self._take(header_bytes)
+        tokens = np.frombuffer(self._take(length * TOKEN_BYTES), "<u4")
+        self._verify()
+        try:
+            self._header = header = _Header.model_validate_json(text)
+        except ValidationError:
+            raise DamagedFileError("has a malformed header") from None
+        lengths = tuple(part.length for part in header.checkpoints)
+        ascending = all(before < after for before, after in pairwise((0, *lengths, length + 1)))
+        if header.state.length != length or not ascending or int(tokens.max()) >= min(header.vocabulary_size, 2**31):
+            raise DamagedFileError("contradicts its header")
+        body = sum(part.nbytes for part in (header.state, *header.checkpoints))
+        if file.tell() + body + _CHECKSUM.size != self._size:
+            raise DamagedFileError("is not as long as its header says")
+        origin = Origin(header.identity, header.vocabulary_size)
+        self.head = Head(origin, Scope(header.owner, header.salt), tuple(tokens.tolist()), lengths, self._size)
+
+    def snapshot(self) -> Snapshot:
+        state, drafters = self._blobs(self._header.state)
+        checkpoints = tuple(Checkpoint(part.length, *self._blobs(part)) for part in self._header.checkpoints)
+        self._verify()
+        return Snapshot(self.head.tokens, state, drafters, checkpoints)
+
+    def _blobs(self, part: _Part) -> tuple[Blob, dict[str, Blob]]:
+        return self._take(part.target), {name: self._take(size) for name, size in part.drafters.items()}
+
+    def _take(self, size: int) -> bytes:
+        data = self._file.read(min(size, self._size))
+        if len(data) != size:
+            raise DamagedFileError("is cut short")
+        self._checksum = zlib.crc32(data, self._checksum)
+        return data
+
+    def _verify(self) -> None:
+        if self._file.read(_CHECKSUM.size) != _CHECKSUM.pack(self._checksum):
+            raise DamagedFileError("fails its checksum")

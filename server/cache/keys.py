@@ -1,0 +1,47 @@
+"""What cached state is found by: whose it is, and its tokens."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+TOKEN_BYTES = 4
+
+
+def digest(text: str) -> str:
+    """Stands for client text in memory, files and folder names. Empty text stays empty."""
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest() if text else ""
+
+
+@dataclass(frozen=True)
+class Scope:
+    """State is reused only within one scope. Both fields are digests."""
+
+    owner: str = ""
+    salt: str = ""
+
+
+@dataclass(frozen=True)
+class Key:
+    """Tokens are packed, so that sorting and comparing long prompts runs at the speed of memory."""
+
+    scope: Scope
+    packed: bytes = b""
+
+    @classmethod
+    def of(cls, scope: Scope, tokens: Sequence[int]) -> "Key":
+        return cls(scope, array("i", tokens).tobytes())
+
+    def __len__(self) -> int:
+        return len(self.packed) // TOKEN_BYTES
+
+    def common(self, other: "Key") -> int:
+        """The length of the shared prefix. Nothing is shared between scopes."""
+        length = min(len(self), len(other))
+        if not length or self.scope != other.scope:
+            return 0
+        differs = np.frombuffer(self.packed, np.int32, length) != np.frombuffer(other.packed, np.int32, length)
+        first = int(differs.argmax())
+        return first if differs[first] else length

@@ -1,0 +1,101 @@
+"""The prompt cache: states that have left their slots, in RAM and perhaps on disk."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from weakref import WeakSet
+
+from server.cache.budget import Budget
+from server.cache.checkpoints import LIKELY, thin
+from server.cache.disk import DiskCache
+from server.cache.format import Origin
+from server.cache.keys import Key
+from server.cache.settings import CacheSettings
+from server.cache.shelf import Entry, Shelf, worth_copying
+from speculative.sequence import Snapshot
+
+# A token's place in a tuple, its int object, and its packed form.
+TOKEN_OVERHEAD = 8 + 32 + 4
+
+
+class PromptCache:
+    """Belongs to the worker thread."""
+
+    def __init__(
+        self, settings: CacheSettings, budget: Budget, origin: Origin, needs_checkpoints: bool, wake: Callable[[], None]
+    ) -> None:
+        self.ram: Shelf[Snapshot] = Shelf(budget.ram)
+        self.disk: DiskCache | None = None
+        if settings.cache_dir and budget.disk:
+            self.disk = DiskCache(settings.cache_dir, budget.disk, origin, needs_checkpoints, wake)
+        self._needs_checkpoints = needs_checkpoints
+        # The shortest state that RAM could not hold. Saving a longer one would only waste time and memory.
+        self._too_long = math.inf if budget.ram else 0
+        # Each state is offered to the disk once, so that a full disk is not tried for ever.
+        self._offered: WeakSet[Entry[Snapshot]] = WeakSet()
+
+    def in_ram(self, key: Key) -> int:
+        """How many of these tokens could be had from RAM."""
+        return self.ram.find(key, len(key)).reach
+
+    def wanted_on_disk(self, key: Key, *, exactly: bool = False) -> bool:
+        """Whether the disk lacks enough of these tokens for a new file to pay, or with `exactly`, lacks any."""
+        if self.disk is None:
+            return False
+        held = max(shelf.find(key, len(key)).reach for shelf in (self.disk.files, self.disk.unwritten))
+        return worth_copying(len(key) - held, 0 if exactly else len(key))
+
+    def may_fit_in_ram(self, length: int) -> bool:
+        return length < self._too_long
+
+    def keep(self, key: Key, save: Callable[[], Snapshot]) -> bool:
+        """Take a state that is about to leave its slot. False if there is no place for it."""
+        if not self.may_fit_in_ram(len(key)):
+            return self._spill(key, lambda: self.entry(key, save()))
+        whole = self.entry(key, save())
+        fitted = self._fitted(whole)
+        if fitted is None:
+            self._too_long = len(key)
+        for gone in self.ram.add(fitted) if fitted else ():
+            if gone.key.common(key) < len(gone.key):
+                self._spill(gone.key, partial(replace, gone))
+        return (fitted is not None and fitted in self.ram) or self._spill(key, lambda: whole)
+
+    def entry(self, key: Key, snapshot: Snapshot) -> Entry[Snapshot]:
+        stops = tuple(checkpoint.length for checkpoint in snapshot.checkpoints) if self._needs_checkpoints else None
+        return Entry(key, stops, snapshot.nbytes + TOKEN_OVERHEAD * len(key), snapshot)
+
+    def write(self, entry: Entry[Snapshot]) -> bool:
+        self._offered.add(entry)
+        return self.disk is not None and self.disk.write(entry)
+
+    def next_to_write(self, *, exactly: bool) -> Entry[Snapshot] | None:
+        """The most recently used state that is only in RAM."""
+        for entry in self.ram:
+            if entry not in self._offered and self.wanted_on_disk(entry.key, exactly=exactly):
+                return entry
+        return None
+
+    def erase(self, key: Key) -> None:
+        """Forget every copy of a sequence, and of its earlier stages."""
+        for entry in self.ram.prefixes(key):
+            self.ram.remove(entry)
+        if self.disk:
+            self.disk.erase(key)
+
+    def _spill(self, key: Key, entry: Callable[[], Entry[Snapshot]]) -> bool:
+        """Whether the disk has, or will have, a state for which RAM has no place."""
+        if self.disk is None:
+            return False
+        return not self.wanted_on_disk(key) or (self.disk.can_write and self.disk.write(entry()))
+
+    def _fitted(self, entry: Entry[Snapshot]) -> Entry[Snapshot] | None:
+        """The entry with as many of its checkpoints as RAM can hold."""
+        while entry.nbytes > self.ram.limit:
+            if not entry.stops:
+                return None
+            stops = thin(entry.stops, {len(entry.key): LIKELY}, len(entry.stops) - 1)
+            checkpoints = tuple(checkpoint for checkpoint in entry.state.checkpoints if checkpoint.length in stops)
+            entry = self.entry(entry.key, replace(entry.state, checkpoints=checkpoints))
+        return entry

@@ -1,0 +1,230 @@
+"""The slot manager's thread, and the calls that other threads make to it."""
+
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from server.cache.budget import choose_budget
+from server.cache.format import Origin
+from server.cache.keys import digest
+from server.cache.store import PromptCache
+from server.errors import QueueFullError, RequestError
+from server.slots.actions import SlotActions
+from server.slots.job import Job
+from server.slots.pool import Pool
+from server.slots.run import Run, Slot
+from server.slots.status import describe_shelf, describe_slot
+from server.slots.worker import Worker, report_failure
+from speculative import Engine
+from speculative.fit.machine import host_memory
+
+if TYPE_CHECKING:
+    from server.settings import ServerSettings
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+# How long stopping may spend on the disk cache, after the requests have drained.
+SAVE_SECONDS = 60.0
+
+
+class SlotManager:
+    """Owns the engine from `start` to `stop`. Every method may be called from any thread."""
+
+    def __init__(self, engine: Engine, settings: "ServerSettings", on_death: Callable[[BaseException], None]) -> None:
+        """`on_death` is called on the worker thread, after every open job has been failed."""
+        self._engine = engine
+        self._settings = settings
+        self._on_death = on_death
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._thread = threading.Thread(target=self._main, name="slot-worker", daemon=True)
+
+        # The lock guards these four.
+        self._lock = threading.Lock()
+        self._open: dict[Job, Run] = {}
+        self._actions: list[tuple[Slot, Callable[[Slot], Any], Future[Any]]] = []
+        self._numbers = itertools.count()
+        self._refusal: RequestError | None = None
+        # When draining must end, once it has begun.
+        self._deadline: float | None = None
+
+        budget = choose_budget(settings, free_memory=host_memory()[0])
+        self.origin = Origin(engine.identity, engine.vocabulary.size)
+        self._cache = PromptCache(settings, budget, self.origin, engine.traits.needs_checkpoints, self._wake)
+        self._pool = Pool(engine, self._cache, settings, budget)
+        self._worker = Worker(engine, self._pool, self._cache, settings.cache_prompt, self._forget)
+        self.stats = self._worker.stats
+        self.actions = SlotActions(engine, self._pool, self._cache, self._worker, self._numbers)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        """All or none. Raises QueueFullError, or a 503 once the manager has stopped."""
+        runs = [Run(job, next(self._numbers)) for job in jobs]
+        with self._lock:
+            self._check_open()
+            # One request with many choices is not refused by an empty server, where trying again could not help.
+            if self._open and len(self._open) + len(runs) > len(self._pool.slots) + self._settings.max_queue:
+                raise QueueFullError(self._settings.max_queue)
+            self._open.update((run.job, run) for run in runs)
+            self._inbox.put(partial(self._worker.add, runs))
+
+    def cancel(self, job: Job) -> None:
+        """Its slot is free once the present step ends. Harmless if the job has ended."""
+        with self._lock:
+            run = self._open.pop(job, None)
+            if run:
+                run.cancelled = True
+                self._inbox.put(partial(self._worker.cancel, run))
+
+    def when_idle(self, slot_id: int, action: Callable[[Slot], Result]) -> Future[Result]:
+        """Run one of `actions` on the worker thread, as soon as the slot has no request."""
+        if not 0 <= slot_id < len(self._pool.slots):
+            raise RequestError(f"There is no slot {slot_id}: ids run from 0 to {len(self._pool.slots) - 1}.")
+        future: Future[Result] = Future()
+        with self._lock:
+            self._check_open()
+            if len(self._actions) > self._settings.max_queue:
+                raise QueueFullError(self._settings.max_queue)
+            self._actions.append((self._pool.slots[slot_id], action, future))
+        self._wake()
+        return future
+
+    def stop(self, timeout: float) -> None:
+        """Let open jobs run for `timeout` seconds more, fail the rest, and save the cache. Blocks until done."""
+        with self._lock:
+            self._refusal = self._refusal or _stopping()
+            self._deadline = time.monotonic() + timeout
+        self._wake()
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def status(self, owner: str = "") -> dict[str, Any]:
+        """The slots, the queue and the cache as JSON, with no text, and no detail of another owner's slots."""
+        traits, disk, waiting = self._engine.traits, self._cache.disk, list(self._worker.waiting)
+        running = len(self._worker.running)
+        return {
+            "slots": [describe_slot(slot, digest(owner), traits.n_ctx_seq) for slot in self._pool.slots],
+            "queue": {
+                "running": running,
+                "waiting": max(0, len(self._open) - running),
+                "parked": sum(run.parked for run in waiting),
+                "limit": self._settings.max_queue,
+            },
+            "cache": {
+                "cells_used": min(traits.n_ctx, sum(max(0, slot.length - slot.shared) for slot in self._pool.slots)),
+                "cells_total": traits.n_ctx,
+                "checkpoint_bytes": self._pool.checkpointer.nbytes,
+                "ram": describe_shelf(self._cache.ram),
+                "disk": describe_shelf(disk.files) if disk else None,
+            },
+        }
+
+    def _check_open(self) -> None:
+        if self._refusal:
+            raise RequestError(self._refusal.message, status=503, code="unavailable")
+
+    def _wake(self) -> None:
+        self._inbox.put(lambda: None)
+
+    def _forget(self, run: Run) -> None:
+        with self._lock:
+            self._open.pop(run.job, None)
+
+    def _main(self) -> None:
+        try:
+            self._serve()
+            self._worker.fail_all(_stopping())
+            self._fail_open(_stopping())
+            self._save_cache()
+        except BaseException as error:
+            logger.critical("The worker has died", exc_info=error)
+            self._fail_open(RequestError("The server's worker has died.", status=500))
+            self._on_death(error)
+        finally:
+            if self._cache.disk:
+                self._cache.disk.close()
+
+    def _serve(self) -> None:
+        worker, quiet_since = self._worker, time.monotonic()
+        while True:
+            while not self._inbox.empty():
+                self._obey(self._inbox.get())
+            if self._deadline is not None:
+                drained = not worker.has_jobs and self._inbox.empty()
+                if drained or time.monotonic() >= self._deadline:
+                    return
+            if self._actions:
+                self._run_actions()
+            had_jobs = worker.has_jobs
+            busy = worker.turn()
+            if had_jobs:
+                quiet_since = time.monotonic()
+            if not busy:
+                with suppress(Empty):
+                    self._obey(self._inbox.get(timeout=self._rest(quiet_since)))
+
+    def _obey(self, command: Callable[[], None]) -> None:
+        command()
+        self._worker.changed = True
+        if self._cache.disk and self._cache.disk.busy:
+            self._cache.disk.settle()
+
+    def _rest(self, quiet_since: float) -> float | None:
+        """Use a pause to write to disk. Returns how long to sleep if no command comes."""
+        if self._deadline is not None:
+            return max(0.0, self._deadline - time.monotonic()) if self._worker.has_jobs else 0.0
+        disk = self._cache.disk
+        if disk is None or disk.busy or self._worker.has_jobs:
+            return None
+        delay = quiet_since + self._settings.cache_write_delay - time.monotonic()
+        if delay > 0:
+            return min(delay, threading.TIMEOUT_MAX)
+        return 0.0 if self._pool.write_next(exactly=False) else None
+
+    def _run_actions(self) -> None:
+        for item in list(self._actions):
+            slot, action, future = item
+            if slot.run is not None:
+                continue
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(action(slot))
+                except RequestError as error:
+                    future.set_exception(error)
+            with self._lock:
+                self._actions.remove(item)
+
+    def _save_cache(self) -> None:
+        disk, deadline = self._cache.disk, time.monotonic() + SAVE_SECONDS
+        while disk and (disk.busy or self._pool.write_next(exactly=True)):
+            disk.settle(max(0.0, deadline - time.monotonic()))
+            if time.monotonic() >= deadline:
+                logger.warning("The rest of the cache is not saved: %.0f seconds have passed", SAVE_SECONDS)
+                return
+
+    def _fail_open(self, error: RequestError) -> None:
+        """Touches neither the engine nor the slots, which may be broken."""
+        with self._lock:
+            self._refusal = error
+            runs = {*self._open.values(), *(run for run, _ in self._worker.running)}
+            actions, self._actions, self._open = self._actions, [], {}
+        for run in runs:
+            if not run.cancelled:
+                report_failure(run, error)
+        for _, _, future in actions:
+            if not future.done():
+                future.set_exception(error)
+
+
+def _stopping() -> RequestError:
+    return RequestError("The server is stopping.", status=503, code="unavailable")

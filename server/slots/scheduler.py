@@ -1,0 +1,57 @@
+"""How the rows of one step are shared, and who may join. Pure functions: nothing here touches the engine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from server.cache.checkpoints import ROW_GROUP
+
+# What a generating sequence may take. The engine uses only as many as pay.
+GENERATION_ROWS = 128
+# While others stream, a step reads about this many seconds of prompt...
+STREAM_PAUSE = 0.5
+# ...but never fewer rows than this, below which a pass costs much more for each row.
+MIN_CHUNK = 64
+# Cells that a request is expected to grow by, when deciding whether another fits beside it.
+GROWTH = 256
+
+
+@dataclass(frozen=True)
+class Demand:
+    generating: bool
+    # Known tokens that are not yet evaluated.
+    backlog: int
+    # How many of them may be read before a checkpoint is due.
+    until_stop: int
+
+
+def share_rows(demands: Sequence[Demand], n_ubatch: int, prompt_rate: float) -> list[int]:
+    """The rows for each running sequence, given oldest first. `prompt_rate` is in tokens a second."""
+    rows = [GENERATION_ROWS if demand.generating else 0 for demand in demands]
+    reading = [index for index, demand in enumerate(demands) if not demand.generating]
+    if not reading:
+        return rows
+
+    budget = n_ubatch
+    if len(reading) < len(demands):
+        budget = min(budget, max(MIN_CHUNK, _whole_groups(int(prompt_rate * STREAM_PAUSE))))
+
+    # The oldest prompt is sure of half, so none starves. The rest goes to whichever will finish first.
+    oldest = reading[0]
+    rows[oldest] = min(demands[oldest].until_stop, _whole_groups(budget // 2) or budget)
+    budget -= rows[oldest]
+    for index in sorted(reading, key=lambda index: demands[index].backlog):
+        wanted = demands[index].until_stop - rows[index]
+        granted = wanted if wanted <= budget else _whole_groups(budget)
+        rows[index] += granted
+        budget -= granted
+    return rows
+
+
+def fits(running: Sequence[int], joining: int, n_ctx: int) -> bool:
+    """Whether a shared context has room for one more request. Each number is the cells that a request needs now."""
+    growth = min(GROWTH, n_ctx // 32)
+    return not running or sum(running) + joining + growth * (len(running) + 1) <= n_ctx
+
+
+def _whole_groups(rows: int) -> int:
+    return rows - rows % ROW_GROUP
