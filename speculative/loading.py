@@ -1,45 +1,121 @@
-"""Builds an engine from its settings."""
+"""Builds an engine from its settings: plan, load, and if memory runs out, plan smaller."""
 
+import itertools
+import logging
+import re
 import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
 
+from speculative.drafters.base import Drafter
 from speculative.drafters.model_selection import model_drafters
 from speculative.drafters.selection import text_drafters
+from speculative.drafters.settings import SpeculationSettings
 from speculative.engine import Engine
-from speculative.errors import LoadError
+from speculative.errors import EvaluationError, LoadError
+from speculative.fit.plan import Plan
+from speculative.fit.planner import make_plan, smaller_plans
+from speculative.fit.report import describe_plan, plan_lines, plan_warnings
+from speculative.identity import identity_of
 from speculative.llama.context import Context
+from speculative.llama.devices import set_numa, survey
+from speculative.llama.header import read_shape
 from speculative.llama.model import Model
-from speculative.llama.params import context_params, model_params
+from speculative.llama.params import context_params, context_values, model_params, model_values
+from speculative.llama.runtime import collected_errors
 from speculative.llama.vocabulary import Vocabulary
 from speculative.policy.selection import make_policy
 from speculative.sampling_params import recommended_sampling
 from speculative.settings import EngineSettings
 from speculative.target import Span
 
+log = logging.getLogger(__name__)
+
+_OUT_OF_MEMORY = re.compile(r"(failed|unable) to (allocate|reserve)|out ?of ?(device)?memory|bad_alloc", re.IGNORECASE)
+
+
+def plan_load(settings: EngineSettings) -> Plan:
+    """Reads the models' headers and the devices' free memory, and loads nothing."""
+    shape = read_shape(_model_path(settings))
+    draft = read_shape(settings.spec_draft_model) if settings.spec_draft_model else None
+    return make_plan(settings, survey(settings.rpc), shape, draft)
+
 
 def load_engine(settings: EngineSettings) -> Engine:
+    first = plan_load(settings)
+    if settings.numa:
+        set_numa(settings.numa)
+    for plan in itertools.chain([first], smaller_plans(first)):
+        for line in plan_lines(plan):
+            log.info("%s", line)
+        for line in plan_warnings(plan):
+            log.warning("%s", line)
+        with collected_errors() as errors:
+            try:
+                return _build(plan)
+            except (LoadError, EvaluationError) as error:
+                if not any(map(_OUT_OF_MEMORY.search, errors)):
+                    raise LoadError(str(error)) from None
+                # Only the text is kept: the exception's frames hold the model, whose memory the next plan needs.
+                cause = str(error)
+        log.warning("This plan ran out of memory. %s", cause)
+    raise LoadError(f"Out of memory, and no smaller plan is left: lower -c, -np, -ub or -ngl. {cause}")
+
+
+def _model_path(settings: EngineSettings) -> Path:
     if settings.model is None:
         raise LoadError("No model is set: give `model`, or LLAMA_ARG_MODEL.")
-    model = Model(settings.model, model_params(settings))
+    return settings.model
+
+
+def _build(plan: Plan) -> Engine:
+    settings = plan.settings
+    model = Model(_model_path(settings), model_params(plan, plan.target))
     if model.is_assistant or not model.generates_text:
         raise LoadError(f"{model.path.name} ({model.architecture}) cannot generate text by itself.")
     vocabulary = Vocabulary(model)
-    n_ctx = settings.ctx_size or model.n_ctx_train
-    target = Context(model, context_params(settings, n_ctx))
+    sampling = settings.sampling_over(recommended_sampling(vocabulary.metadata))
+    vocabulary.check(sampling.logit_bias)
+    draft = None
+    if plan.draft and settings.spec_draft_model:
+        draft = Model(settings.spec_draft_model, model_params(plan, plan.draft))
 
-    def make_context(of: Model, head_of: Context | None) -> Context:
-        return Context(of, context_params(settings, n_ctx, draft=True), head_of=head_of)
+    with ExitStack() as on_failure:
 
-    draft = Model(settings.spec_draft_model, model_params(settings)) if settings.spec_draft_model else None
-    drafters = [*text_drafters(settings, vocabulary), *model_drafters(settings, target, draft, make_context)]
-    _warm_up(target)
-    return Engine(
-        target,
-        vocabulary,
-        make_policy(settings, target.traits, time.perf_counter),
-        drafters,
-        sampling=recommended_sampling(vocabulary.metadata),
-        identity={"model": model.path.name, "drafters": ",".join(drafter.name for drafter in drafters)},
-    )
+        def make_context(of: Model, head_of: Context | None, *, draft: bool = True) -> Context:
+            context = Context(of, context_params(plan, draft=draft), head_of=head_of)
+            on_failure.callback(context.close)
+            return context
+
+        target = make_context(model, None, draft=False)
+        with_models = model_drafters(settings, target, draft, make_context)
+        drafters = [*text_drafters(settings, vocabulary), *with_models]
+        _warm_up(target)
+        engine = Engine(
+            target,
+            vocabulary,
+            make_policy(settings, target.traits, time.perf_counter),
+            drafters,
+            sampling=sampling,
+            identity=identity_of(plan, model.path, (drafter.name for drafter in with_models)),
+            description=_describe(plan, drafters),
+        )
+        on_failure.pop_all()
+    return engine
+
+
+def _describe(plan: Plan, drafters: list[Drafter]) -> dict[str, Any]:
+    """The plan, with the very values that llama.cpp was given."""
+    description = describe_plan(plan)
+    description["model"] |= {**model_values(plan, plan.target), "numa": plan.settings.numa}
+    description["context"] = context_values(plan)
+    description["draft_context"] = context_values(plan, draft=True) if plan.draft or plan.target.runs_head else None
+    description["speculation"] = {
+        "drafters": [drafter.name for drafter in drafters],
+        **plan.settings.model_dump(mode="json", include=set(SpeculationSettings.model_fields)),
+    }
+    return description
 
 
 def _warm_up(target: Context) -> None:

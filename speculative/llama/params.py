@@ -1,30 +1,114 @@
-"""From the settings to llama.cpp's parameter structs."""
+"""From a plan to llama.cpp's parameter structs, and back to words."""
 
-import os
+import ctypes
+from typing import Any
 
 import llama_cpp
 
-from speculative.settings import EngineSettings
+from speculative.fit.machine import MIB
+from speculative.fit.memory import CACHE_TYPES
+from speculative.fit.placement import expert_layers
+from speculative.fit.plan import Part, Plan
+from speculative.llama.devices import buffer_handle, device_handle
 
-# Logits take 1 MB a row on a large vocabulary, and llama.cpp sizes its compute buffer for the most in a pass.
-_MOST_OUTPUTS = 256
+# llama.cpp's enums, by the name of the struct's field.
+_ENUMS: dict[str, dict[Any, int]] = {
+    "split_mode": {"none": 0, "layer": 1, "row": 2, "tensor": 3},
+    "load_mode": {"auto": -1, "none": 0, "mmap": 1, "mlock": 2, "mmap+mlock": 3, "dio": 4},
+    "lazy_mode": {"off": 0, "auto": 1, "on": 2},
+    "flash_attn_type": {"auto": -1, "off": 0, "on": 1},
+    "rope_scaling_type": {None: -1, "none": 0, "linear": 1, "yarn": 2},
+    **{field: {name: ggml_id for name, (_, ggml_id) in CACHE_TYPES.items()} for field in ("type_k", "type_v")},
+}
 
 
-def model_params(settings: EngineSettings) -> llama_cpp.llama_model_params:
-    params = llama_cpp.llama_model_default_params()
-    params.load_mtp = settings.wants("draft-mtp") is not False
+class _Override(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer", ctypes.c_void_p))
+
+
+def model_values(plan: Plan, part: Part) -> dict[str, Any]:
+    settings, placement = plan.settings, part.placement
+    return {
+        "n_gpu_layers": placement.n_gpu_layers,
+        # The plan has already left only the main device, and with none at all llama.cpp refuses the other modes.
+        "split_mode": settings.split_mode if placement.devices else "layer",
+        "main_gpu": settings.main_gpu if 0 < settings.main_gpu < len(placement.devices) else 0,
+        "load_mode": settings.effective_load_mode,
+        "lazy_mode": settings.lazy_mode,
+        "use_extra_bufts": settings.repack,
+        "no_host": settings.no_host,
+        "check_tensors": settings.check_tensors,
+        "load_mtp": part.runs_head,
+    }
+
+
+def context_values(plan: Plan, *, draft: bool = False) -> dict[str, Any]:
+    settings = plan.settings
+    sizes, threads = (plan.draft_sizes, plan.draft_threads) if draft else (plan.sizes, plan.threads)
+    values: dict[str, Any] = {
+        "n_ctx": sizes.n_ctx,
+        "n_seq_max": sizes.n_seq,
+        "kv_unified": sizes.unified,
+        "n_batch": sizes.n_batch,
+        "n_ubatch": sizes.n_ubatch,
+        "n_outputs_max": sizes.n_outputs,
+        "n_rs_seq": sizes.n_rs_seq,
+        "n_threads": threads[0],
+        "n_threads_batch": threads[1],
+        "flash_attn_type": sizes.flash_attn,
+        "type_k": sizes.type_k,
+        "type_v": sizes.type_v,
+        "swa_full": sizes.swa_full,
+        "offload_kqv": sizes.kv_offload,
+        "op_offload": sizes.op_offload,
+        **rope_values(plan),
+    }
+    if not draft and plan.target.placement.devices and expert_layers(plan.target.shape):
+        values["moe_cache_size"] = settings.moe_cache_mib * MIB
+        if settings.moe_cache_cpu_share is not None:
+            values["moe_cache_cpu_share"] = settings.moe_cache_cpu_share
+    return values
+
+
+def rope_values(plan: Plan) -> dict[str, Any]:
+    settings = plan.settings
+    same_name = ("yarn_orig_ctx", "yarn_ext_factor", "yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow")
+    return {
+        "rope_scaling_type": settings.rope_scaling,
+        "rope_freq_base": settings.rope_freq_base,
+        "rope_freq_scale": settings.frequency_scale,
+        **{name: getattr(settings, name) for name in same_name},
+    }
+
+
+def model_params(plan: Plan, part: Part) -> llama_cpp.llama_model_params:
+    params: Any = _filled(llama_cpp.llama_model_default_params(), model_values(plan, part))
+    placement = part.placement
+    overrides = [_Override(each.pattern.encode(), buffer_handle(each.device)) for each in placement.overrides]
+    # Each array ends with a zeroed entry. llama.cpp keeps the pointers, so the struct must keep the arrays.
+    params.arrays = {
+        "devices": (ctypes.c_void_p * (len(placement.devices) + 1))(*map(device_handle, placement.devices)),
+        "tensor_buft_overrides": (_Override * (len(overrides) + 1))(*overrides),
+        "tensor_split": (ctypes.c_float * llama_cpp.llama_max_devices())(*placement.split),
+    }
+    kinds = dict(params._fields_)
+    for name, array in params.arrays.items():
+        setattr(params, name, ctypes.cast(array, kinds[name]))
+    filled: llama_cpp.llama_model_params = params
+    return filled
+
+
+def context_params(plan: Plan, *, draft: bool = False) -> llama_cpp.llama_context_params:
+    params: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
+    _filled(params, context_values(plan, draft=draft))
     return params
 
 
-def context_params(settings: EngineSettings, n_ctx: int, *, draft: bool = False) -> llama_cpp.llama_context_params:
-    params = llama_cpp.llama_context_default_params()
-    params.n_ctx = n_ctx
-    params.n_seq_max = settings.parallel if settings.parallel > 0 else 4
-    params.kv_unified = settings.parallel < 1 if settings.kv_unified is None else settings.kv_unified
-    params.n_batch, params.n_ubatch = settings.batch_size, settings.ubatch_size
-    params.n_outputs_max = params.n_seq_max if draft else max(_MOST_OUTPUTS, params.n_seq_max)
-    params.n_threads = params.n_threads_batch = settings.threads if settings.threads > 0 else os.cpu_count() or 1
-    params.flash_attn_type = int(settings.flash_attn == "on")
-    params.swa_full = settings.swa_full
-    params.n_rs_seq = 0 if draft else 7 if settings.n_rs_seq == "auto" else settings.n_rs_seq
+def _filled(params: Any, values: dict[str, Any]) -> Any:
+    fields = dict(params._fields_)
+    for name, value in values.items():
+        # ctypes would take a name that is no field as a plain attribute, without a word.
+        if name not in fields:
+            raise AttributeError(f"llama-cpp-python's {type(params).__name__} has no field {name}")
+        setattr(params, name, _ENUMS[name][value] if name in _ENUMS else value)
     return params

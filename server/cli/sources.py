@@ -1,0 +1,136 @@
+"""Gather settings' values from flags and variables, and sort out the names that are not settings."""
+
+import re
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+
+from server.cli.errors import UsageError
+from server.cli.foreign import FOREIGN_FLAGS, ForeignFlag
+from speculative.options import PREFIX, Option, unquote
+
+# Variables that llama.cpp reads itself.
+LIBRARY_VARIABLES = re.compile(
+    r"LLAMA_(CACHE|TRACE|\w+_(DEBUG|TRACE|DISABLE)|MOE_RANDOM_ROUTING|DFLASH_DEV|SET_ROWS)|(GGML|CUDA|OMP|HF|FORERUN)_\w+"
+)
+_FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=.*)?", re.DOTALL)
+# Web pages turn two hyphens into a dash.
+_DASHES = re.compile(r"^[–—](?=[A-Za-z])")
+
+
+@dataclass(frozen=True)
+class Given:
+    """A setting's text, and the flag or variable that gave it."""
+
+    text: str
+    source: str
+
+
+@dataclass
+class Findings:
+    """What the sources have said so far. A later source beats an earlier one."""
+
+    values: dict[str, Given] = field(default_factory=dict)
+    ignored: list[str] = field(default_factory=list)
+    lacking: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    mistakes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def add_foreign(self, foreign: ForeignFlag, name: str, value: str) -> None:
+        feature = foreign.refusal(value)
+        (self.lacking[feature] if feature else self.ignored).append(name)
+
+    def check(self) -> None:
+        """Name everything that is wrong at once, so that one edit of the command line is enough."""
+        missing = [f"{', '.join(dict.fromkeys(names))} ({feature})" for feature, names in self.lacking.items()]
+        problems = [*self.mistakes, *([f"not supported: {', '.join(missing)}"] if missing else [])]
+        if problems:
+            raise UsageError("; ".join(problems))
+
+
+def _unknown(kind: str, name: str, known: Iterable[str]) -> str:
+    # Compared without what every name shares, which would make all of them look near.
+    def stem(word: str) -> str:
+        return word.upper().removeprefix(PREFIX).lstrip("-")
+
+    stems = {stem(word): word for word in known}
+    nearest = get_close_matches(stem(name), stems, n=1)
+    return f"unknown {kind} {name}" + (f" (did you mean {stems[nearest[0]]}?)" if nearest else "")
+
+
+def read_variables(findings: Findings, options: list[Option], variables: Mapping[str, str], file: str | None) -> None:
+    """Read the environment, or a config file. A stray name in the environment may be another program's."""
+    where = f" in {file}" if file else ""
+    for option in options:
+        if match := option.find(variables):
+            findings.values[option.name] = Given(match[1], match[0] + where)
+    names = {name for option in options for name in option.env_names}
+    own = names | {option.off_env_name for option in options if option.is_switch}
+    foreign = {flag.env: flag for flag in FOREIGN_FLAGS if flag.env}
+    for name, text in variables.items():
+        if name in own or not unquote(text) or LIBRARY_VARIABLES.fullmatch(name):
+            continue
+        if flag := foreign.get(name):
+            findings.add_foreign(flag, name + where, unquote(text))
+        elif (flag := foreign.get(name.replace(f"{PREFIX}NO_", PREFIX))) and flag.arity == 0:
+            findings.ignored.append(name + where)
+        elif file and (name.startswith(("LLAMA", "LAMA")) or PREFIX + name in own):
+            findings.mistakes.append(_unknown("setting", name, names | set(foreign)) + where)
+        elif name.startswith(PREFIX):
+            findings.warnings.append(_unknown("setting", name, names | set(foreign)))
+
+
+def _is_flag(word: str) -> bool:
+    return bool(_FLAG.fullmatch(word))
+
+
+def read_flags(findings: Findings, options: list[Option], argv: list[str], command_flags: Collection[str]) -> list[str]:
+    """Take the settings' flags and llama-server's from `argv`, and return the command's own arguments."""
+    by_flag = {flag: option for option in options for flag in option.flags + option.off_flags}
+    foreign = {flag: entry for entry in FOREIGN_FLAGS for flag in entry.flags}
+    words = deque(word if not _is_flag(fixed := _DASHES.sub("--", word)) else fixed for word in argv)
+    rest: list[str] = []
+    given: dict[str, Given] = {}
+
+    def next_value() -> str | None:
+        if not words:
+            return None
+        following = words[0].partition("=")[0].replace("_", "-")
+        known = following in by_flag or following in foreign or following in command_flags
+        return None if known or (following.startswith("--") and _is_flag(words[0])) else words.popleft()
+
+    while words:
+        word = words.popleft()
+        if word == "--":
+            rest += [word, *words]
+            break
+        if not _is_flag(word):
+            # A line's backslash, if a space followed it, arrives as a blank word.
+            rest += [word] if word != " " else []
+            continue
+        spelling, equals, attached = word.partition("=")
+        flag, value = spelling.replace("_", "-"), attached if equals else None
+        if flag in command_flags:
+            rest.append(flag + equals + attached)
+        elif option := by_flag.get(flag):
+            if option.is_switch:
+                value = _switch(option, flag, value)
+            elif value is None and (value := next_value()) is None and (value := option.bare) is None:
+                findings.mistakes.append(f"{flag} needs a value")
+                continue
+            if option.is_list and option.name in given:
+                value = f"{given[option.name].text},{value}"
+            given[option.name] = Given(value, flag)
+        elif entry := foreign.get(flag):
+            values = [value] if value is not None else [next_value() or "" for _ in range(entry.arity)]
+            findings.add_foreign(entry, flag, values[0] if values else "on")
+        else:
+            findings.mistakes.append(_unknown("flag", spelling, [*command_flags, *by_flag, *foreign]))
+    findings.values.update(given)
+    return rest
+
+
+def _switch(option: Option, flag: str, value: str | None) -> str:
+    word: str = option.convert("on" if value is None else value)
+    return {"on": "off", "off": "on"}.get(word, word) if flag in option.off_flags else word

@@ -1,0 +1,57 @@
+"""The defaults that do not depend on free memory, and so come out the same on every start."""
+
+from speculative.errors import LoadError
+from speculative.fit.machine import MIB
+from speculative.fit.memory import FlashAttention, attention_scores, is_quantised
+from speculative.fit.shape import Shape
+from speculative.settings import EngineSettings
+
+# The most compute buffer that a CPU run spends on going without flash attention.
+_MOST_SCORES = 1024 * MIB
+
+
+def choose_flash_attention(settings: EngineSettings, scores: int, *, on_cpu: bool) -> tuple[FlashAttention, str]:
+    """The choice and its reason. `scores` is what the context that was asked for needs without it.
+
+    A saved state loads only under the same choice, so this must not look at free memory.
+    """
+    quantised = is_quantised(settings.cache_type_v) or is_quantised(settings.spec_draft_type_v)
+    if settings.flash_attn == "off" and quantised:
+        raise LoadError("A quantised V cache needs flash attention: drop `-fa off`, or use an f16 V cache.")
+    if settings.flash_attn != "auto":
+        return settings.flash_attn, "as set"
+    if quantised:
+        return "on", "a quantised V cache needs it"
+    if not on_cpu:
+        return "auto", "on if the device has it"
+    if scores > _MOST_SCORES:
+        return "on", f"this context would need {scores // MIB} MiB more without it"
+    return "off", "a CPU generates faster without it"
+
+
+def scores_of(shape: Shape, n_ctx_seq: int, n_ubatch: int) -> int:
+    return attention_scores(n_ctx_seq, n_ubatch, max(layer.heads for layer in shape.layers))
+
+
+def choose_snapshots(settings: EngineSettings, shape: Shape, n_seq: int, n_ubatch: int) -> int:
+    """`n_rs_seq`, before it is fitted to free memory."""
+    if not shape.takes_snapshots:
+        return 0
+    # llama.cpp aborts unless a micro-batch is longer than a fully drafted pass.
+    deepest = max(0, n_ubatch - 2)
+    if settings.n_rs_seq == "auto":
+        affordable = settings.rs_budget * MIB // (shape.state_bytes * n_seq) if shape.state_bytes else 0
+        return min(settings.longest_draft, affordable, deepest)
+    if settings.n_rs_seq > deepest:
+        raise LoadError(
+            f"LLAMA_N_RS_SEQ={settings.n_rs_seq} needs a micro-batch of at least {settings.n_rs_seq + 2}, "
+            f"not {n_ubatch}: raise --ubatch-size and --batch-size, or use at most {deepest}."
+        )
+    return settings.n_rs_seq
+
+
+def trained_context(settings: EngineSettings, shape: Shape) -> int:
+    """The longest sequence that the model can use, as YaRN stretches it."""
+    if settings.rope_scaling == "yarn" and settings.frequency_scale:
+        return round((settings.yarn_orig_ctx or shape.n_ctx_train) / settings.frequency_scale)
+    return shape.n_ctx_train

@@ -1,0 +1,170 @@
+"""A plan for a load, and the first one: just what the settings ask for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from speculative.errors import LoadError
+from speculative.fit.choices import choose_flash_attention, choose_snapshots, scores_of, trained_context
+from speculative.fit.machine import MIB, Device, Machine
+from speculative.fit.memory import Sizes, Usage, add_up, context_usage, weight_usage, whole_blocks
+from speculative.fit.placement import Placement, choose_devices, expert_layers, read_overrides
+from speculative.fit.shape import Shape
+from speculative.settings import EngineSettings
+
+_AUTO_SLOTS = 4
+# Logits take 1 MB a row on a large vocabulary, and llama.cpp sizes its compute buffer for the most in a pass.
+_MOST_OUTPUTS = 256
+# For a file that names no context, and a ceiling on what rope scaling can make of one.
+_SHORTEST_DEFAULT, _LONGEST_DEFAULT = 4096, 1 << 24
+
+
+@dataclass(frozen=True)
+class Part:
+    """One model file in a plan."""
+
+    shape: Shape
+    placement: Placement
+    # Whether its MTP head is loaded and run.
+    runs_head: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: EngineSettings
+    machine: Machine
+    sizes: Sizes
+    target: Part
+    draft: Part | None
+    flash_attention_reason: str
+    # What fitting changed, in words.
+    cuts: tuple[str, ...] = ()
+
+    @property
+    def threads(self) -> tuple[int, int]:
+        """For generation, and for batches."""
+        settings = self.settings
+        single = settings.threads if settings.threads > 0 else self.machine.cores
+        return single, settings.threads_batch if settings.threads_batch > 0 else single
+
+    @property
+    def draft_threads(self) -> tuple[int, int]:
+        single, batch = self.settings.spec_draft_threads, self.settings.spec_draft_threads_batch
+        default = (single, single) if single > 0 else self.threads
+        return default[0], batch if batch > 0 else default[1]
+
+    @property
+    def draft_sizes(self) -> Sizes:
+        """A drafter follows the target's sequences, and asks for one row of logits at a time."""
+        own = replace(self.sizes, n_rs_seq=0, n_outputs=self.sizes.n_seq)
+        if self.draft and self.draft.shape.is_assistant:
+            return own
+        return replace(own, type_k=self.settings.spec_draft_type_k, type_v=self.settings.spec_draft_type_v)
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        parts = [self.target, *([self.draft] if self.draft else [])]
+        return tuple(dict.fromkeys(device for part in parts for device in part.placement.devices))
+
+    @property
+    def snapshot_bytes(self) -> int:
+        """What one more snapshot for every slot takes."""
+        return self.target.shape.state_bytes * self.sizes.n_seq
+
+    @cached_property
+    def usage(self) -> dict[str, Usage]:
+        """By the name of the device. The CPU is always there."""
+        target, draft = self.target, self.draft
+        drafters = []
+        if target.runs_head:
+            drafters.append(context_usage(target.shape, target.placement, self.draft_sizes, head=True))
+        if draft:
+            drafters.append(weight_usage(draft.shape, draft.placement, with_head=draft.runs_head))
+            drafters.append(context_usage(draft.shape, draft.placement, self.draft_sizes, head=draft.runs_head))
+        cached = self.settings.moe_cache_mib * MIB if expert_layers(target.shape) else 0
+        shares = zip(target.placement.devices, target.placement.split, strict=True)
+        return add_up(
+            {device.name: Usage() for device in self.devices},
+            {device.name: Usage(weights=int(cached * share / sum(target.placement.split))) for device, share in shares},
+            weight_usage(target.shape, target.placement, with_head=target.runs_head),
+            context_usage(target.shape, target.placement, self.sizes),
+            {place: Usage(drafters=part.total) for place, part in add_up(*drafters).items()},
+        )
+
+    def margin(self, device: Device) -> int:
+        return _margin(self.settings, self.devices.index(device))
+
+
+def asked_plan(settings: EngineSettings, machine: Machine, shape: Shape, draft_shape: Shape | None = None) -> Plan:
+    """Whatever is unset is at its most: the model's whole context, and every layer on a device."""
+    devices = choose_devices(settings.device, machine, settings)
+    n_cpu_moe = len(shape.layers) if settings.cpu_moe else settings.n_cpu_moe or 0
+    placement = Placement(
+        devices,
+        _split(settings, devices, settings.tensor_split),
+        _layers(settings.n_gpu_layers, shape) if devices else 0,
+        read_overrides(settings.override_tensor, machine, devices),
+        frozenset(layer for layer in expert_layers(shape) if layer < n_cpu_moe),
+        frozenset(range(min(settings.n_cpu_ffn, len(shape.layers)))),
+    )
+    draft = _draft_part(settings, machine, draft_shape, shape) if draft_shape and settings.spec_draft_n_max else None
+    wants_head = bool(settings.spec_draft_n_max) and settings.wants("draft-mtp") is not False
+    target = Part(shape, placement, wants_head and shape.n_head_layers > 0 and not (draft and draft.runs_head))
+
+    n_seq = settings.parallel if settings.parallel > 0 else _AUTO_SLOTS
+    unified = settings.parallel < 0 if settings.kv_unified is None else settings.kv_unified
+    trained = min(trained_context(settings, shape), _LONGEST_DEFAULT) or _SHORTEST_DEFAULT
+    n_ctx_seq = whole_blocks(max(1, whole_blocks(settings.ctx_size) // (1 if unified else n_seq)))
+    n_ctx_seq = n_ctx_seq if settings.ctx_size else whole_blocks(trained)
+    n_batch = min(settings.batch_size, n_ctx_seq * (1 if unified else n_seq))
+    n_ubatch = min(settings.ubatch_size, n_batch)
+    if n_batch < n_seq:
+        raise LoadError(f"{n_seq} slots need a --batch-size of at least {n_seq}, not {n_batch}.")
+    scores = scores_of(shape, n_ctx_seq, n_ubatch)
+    flash_attn, reason = choose_flash_attention(settings, scores, on_cpu=not placement.n_gpu_layers)
+    sizes = Sizes(
+        n_ctx_seq=n_ctx_seq,
+        n_seq=n_seq,
+        unified=unified,
+        n_batch=n_batch,
+        n_ubatch=n_ubatch,
+        n_outputs=min(_MOST_OUTPUTS, n_batch),
+        n_rs_seq=choose_snapshots(settings, shape, n_seq, n_ubatch),
+        flash_attn=flash_attn,
+        type_k=settings.cache_type_k,
+        type_v=settings.cache_type_v,
+        swa_full=settings.swa_full,
+        kv_offload=settings.kv_offload,
+        op_offload=settings.op_offload,
+    )
+    return Plan(settings, machine, sizes, target, draft, reason)
+
+
+def _draft_part(settings: EngineSettings, machine: Machine, shape: Shape, target: Shape) -> Part:
+    devices = choose_devices(settings.spec_draft_device or settings.device, machine, settings)
+    n_cpu_moe = len(shape.layers) if settings.spec_draft_cpu_moe else settings.spec_draft_n_cpu_moe
+    placement = Placement(
+        devices,
+        _split(settings, devices, () if settings.spec_draft_device else settings.tensor_split),
+        _layers(settings.spec_draft_ngl, shape) if devices else 0,
+        read_overrides(settings.spec_draft_override_tensor, machine, devices),
+        frozenset(layer for layer in expert_layers(shape) if layer < n_cpu_moe),
+    )
+    is_head = shape.is_assistant or (settings.wants("draft-mtp") is True and not target.n_head_layers)
+    return Part(shape, placement, is_head)
+
+
+def _layers(wanted: int | str, shape: Shape) -> int:
+    every = len(shape.layers) + 1
+    return min(wanted, every) if isinstance(wanted, int) else every
+
+
+def _margin(settings: EngineSettings, index: int) -> int:
+    return int(settings.fit_target[min(index, len(settings.fit_target) - 1)] * MIB)
+
+
+def _split(settings: EngineSettings, devices: Sequence[Device], given: Sequence[float]) -> tuple[float, ...]:
+    shares = [*given, *[0.0] * len(devices)][: len(devices)]
+    if not any(shares):
+        shares = [max(1, (device.free - _margin(settings, index)) // MIB) for index, device in enumerate(devices)]
+    return tuple(shares)

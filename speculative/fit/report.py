@@ -1,0 +1,105 @@
+"""A plan in words for the log, and as data for `/props`."""
+
+from dataclasses import asdict
+from typing import Any
+
+from speculative.fit.choices import trained_context
+from speculative.fit.machine import HOST, MIB
+from speculative.fit.memory import Usage
+from speculative.fit.plan import Part, Plan
+from speculative.fit.planner import crowded_devices
+
+_KINDS = {
+    "weights": "weights",
+    "kv": "KV cache",
+    "recurrent": "recurrent",
+    "compute": "compute",
+    "drafters": "drafters",
+}
+
+
+def _mib(size: int) -> float:
+    return round(size / MIB, 2)
+
+
+def _free(plan: Plan) -> dict[str, int]:
+    return {**{device.name: device.free for device in plan.devices}, HOST: plan.machine.free}
+
+
+def _placement_in_words(part: Part) -> str:
+    placement = part.placement
+    words = f"{placement.n_gpu_layers} of {len(part.shape.layers) + 1} layers on devices"
+    return words + (f", experts of {len(placement.cpu_experts)} on the CPU" if placement.cpu_experts else "")
+
+
+def plan_lines(plan: Plan) -> list[str]:
+    sizes, (threads, batch_threads) = plan.sizes, plan.threads
+    devices = [f"{device.name} ({device.description})" for device in plan.devices]
+    sharing = "shared by" if sizes.unified else "for each of"
+    lines = [
+        f"Devices: {', '.join([*devices, f'CPU ({threads} threads, {batch_threads} for batches)'])}",
+        *([f"Model: {_placement_in_words(plan.target)}"] if plan.devices else []),
+        *([f"Draft model: {_placement_in_words(plan.draft)}"] if plan.devices and plan.draft else []),
+        f"Context: {sizes.n_ctx_seq} tokens {sharing} {sizes.n_seq} slot(s)"
+        + ("" if plan.settings.ctx_size else f", of the model's {plan.target.shape.n_ctx_train}"),
+        f"Flash attention: {sizes.flash_attn} ({plan.flash_attention_reason})",
+    ]
+    if plan.target.shape.state_bytes and plan.target.shape.takes_snapshots:
+        lines.append(f"Snapshots: {sizes.n_rs_seq}; each further one takes {plan.snapshot_bytes / MIB:.1f} MiB")
+    lines += [f"To fit memory: {cut}" for cut in plan.cuts]
+    for place, free in _free(plan).items():
+        usage = plan.usage[place]
+        parts = ", ".join(f"{_KINDS[kind]} {size / MIB:.1f}" for kind, size in asdict(usage).items() if size)
+        lines.append(f"Memory on {place}: {usage.total / MIB:.1f} of {free // MIB} MiB free ({parts or 'unused'})")
+    return lines
+
+
+def plan_warnings(plan: Plan) -> list[str]:
+    settings, shape, warnings = plan.settings, plan.target.shape, []
+    if not plan.machine.devices and settings.n_gpu_layers != 0 and "none" not in settings.device:
+        asks = settings.n_gpu_layers != "auto" or settings.device
+        if asks or plan.machine.nvidia_driver:
+            cause = "-ngl or --device asks for a GPU" if asks else "This machine has an NVIDIA driver"
+            warnings.append(
+                f"{cause}, but this build of llama.cpp sees none, so everything runs on the CPU. "
+                "Rebuild with `make install BACKEND=cuda` (or metal, or vulkan)."
+            )
+    if settings.n_rs_seq not in ("auto", 0) and not shape.takes_snapshots:
+        why = "rolls back by checkpoints only" if shape.state_bytes else "has no recurrent state"
+        warnings.append(f"LLAMA_N_RS_SEQ={settings.n_rs_seq} is ignored: {shape.architecture} {why}.")
+    if 0 < (trained := trained_context(settings, shape)) < min(plan.sizes.n_ctx_seq, settings.ctx_size):
+        warnings.append(f"The model was trained for {trained} tokens of context. Its answers get worse beyond that.")
+    full = crowded_devices(plan, margins=False) + [HOST] * (plan.usage[HOST].total > plan.machine.free)
+    if full:
+        warnings.append(f"The plan needs more memory than is free on {', '.join(full)}: it may fail, or be slow.")
+    return warnings
+
+
+def _describe_part(part: Part) -> dict[str, Any]:
+    placement = part.placement
+    return {
+        "architecture": part.shape.architecture,
+        "devices": [device.name for device in placement.devices],
+        "n_gpu_layers": placement.n_gpu_layers,
+        "tensor_split": list(placement.split),
+        "cpu_moe_layers": sorted(placement.cpu_experts),
+        "tensor_overrides": [f"{override.pattern}={override.place}" for override in placement.overrides],
+    }
+
+
+def describe_plan(plan: Plan) -> dict[str, Any]:
+    def in_mib(usage: Usage) -> dict[str, float]:
+        return {kind: _mib(size) for kind, size in {**asdict(usage), "total": usage.total}.items()}
+
+    return {
+        "model": {**_describe_part(plan.target), "n_ctx_train": plan.target.shape.n_ctx_train},
+        "draft_model": _describe_part(plan.draft) if plan.draft else None,
+        "memory_mib": {
+            **in_mib(sum(plan.usage.values(), Usage())),
+            "each_further_snapshot": _mib(plan.snapshot_bytes if plan.target.shape.takes_snapshots else 0),
+            "devices": {
+                place: {**in_mib(plan.usage[place]), "free": _mib(free)} for place, free in _free(plan).items()
+            },
+        },
+        "fit": list(plan.cuts),
+    }
