@@ -43,14 +43,8 @@ class Drafting:
         """A lane for each item: its backlog, and the policy's draft where it can take one."""
         known = {item.sequence: min(item.sequence.backlog, item.max_rows, self._traits.n_batch) for item in work}
         openings = [opening for item in work if (opening := self._opening(item))]
-        drafts = {}
-        if openings:
-            spare_rows = max(0, min(self._traits.n_outputs, self._traits.n_batch) - len(work))
-            chosen = self._policy.choose(
-                Round(openings, spare_rows, sum(known.values()) - len(openings), self._propose)
-            )
-            for opening, draft in zip(openings, chosen, strict=True):
-                drafts[opening.sequence] = Draft(draft.source, draft.tokens[: opening.limit])
+        spare_rows = max(0, min(self._traits.n_outputs, self._traits.n_batch) - len(work))
+        drafts = self._choose(Round(openings, spare_rows, sum(known.values()) - len(openings), self._propose))
         return [Lane(sequence, rows, drafts.get(sequence, Draft())) for sequence, rows in known.items()]
 
     def settle(self, lane: Lane, verdict: Verdict, logits: Logits) -> None:
@@ -74,17 +68,32 @@ class Drafting:
         if sequence.backlog != 1 or sequence.decoder is None or not self._active[sequence.id]:
             return None
         following = self._memory.following(sequence)
-        drafters = tuple(each for each in self._active[sequence.id] if not _has_model(each) or each in following)
+        active = self._active[sequence.id]
+        drafters = tuple(each for each in active if each in following or not isinstance(each, ModelDrafter))
         # Each bound is on rows, and a pass emits as many tokens as it has rows at most.
         bounds = [work.max_rows, traits.n_ctx_seq - len(sequence.tokens), traits.n_outputs, traits.n_batch]
         limit = min(*bounds, sequence.decoder.remaining() or work.max_rows) - 1
         return Opening(sequence, limit, free_undo(traits), drafters) if drafters and limit > 0 else None
+
+    def _choose(self, round: Round) -> dict[Sequence, Draft]:
+        if not round.openings:
+            return {}
+        try:
+            chosen = zip(round.openings, self._policy.choose(round), strict=True)
+            return {each.sequence: Draft(draft.source, draft.tokens[: each.limit]) for each, draft in chosen}
+        except Exception:
+            log.exception("Drafts are off for %d running requests", len(round.openings))
+            self._totals.drafter_faults["policy"] += 1
+            self._active.update({each.sequence.id: [] for each in round.openings})
+            return {}
 
     def _propose(self, drafter: Drafter, sequence: Sequence, limit: int) -> list[Guess]:
         try:
             guesses = drafter.propose(sequence, limit)[:limit]
             if not all(0 <= guess.token < self._traits.n_vocab for guess in guesses):
                 raise ValueError("it drafted a token id that is out of range")
+            if guesses and sequence.decoder:
+                guesses = guesses[: sequence.decoder.allowed([guess.token for guess in guesses])]
         except Exception as error:
             self._fail(drafter, sequence, error)
             return []
@@ -105,7 +114,3 @@ class Drafting:
         else:
             log.warning("%s is off for this request: %r", drafter.name, error)
             self._totals.drafter_faults[drafter.name] += 1
-
-
-def _has_model(drafter: Drafter) -> bool:
-    return isinstance(drafter, ModelDrafter)

@@ -33,7 +33,7 @@ def into_passes(lanes: list[Lane], traits: Traits) -> list[list[Lane]]:
     """A lane is never split. Generating sequences come first, so they get the last free cells."""
     if len(lanes) == 1:
         return [lanes]
-    rectangular = _needs_equal_lengths(traits)
+    rectangular = needs_equal_lengths(traits)
     passes: list[list[Lane]] = []
     for lane in sorted(lanes, key=lambda lane: (lane.known > 1, lane.rows if rectangular else 0, lane.sequence.id)):
         if passes and _can_join(passes[-1], lane, traits):
@@ -43,7 +43,7 @@ def into_passes(lanes: list[Lane], traits: Traits) -> list[list[Lane]]:
     return passes
 
 
-def _needs_equal_lengths(traits: Traits) -> bool:
+def needs_equal_lengths(traits: Traits) -> bool:
     # llama.cpp makes several micro-batches of unequal lengths. A later one can move the snapshots of a sequence
     # in an earlier one, whose rollback then reports success and restores the wrong state.
     return traits.n_rs_seq > 0 or (traits.n_swa > 0 and not traits.unified)
@@ -51,7 +51,7 @@ def _needs_equal_lengths(traits: Traits) -> bool:
 
 def _can_join(lanes: list[Lane], lane: Lane, traits: Traits) -> bool:
     last = lanes[-1]
-    if _needs_equal_lengths(traits):
+    if needs_equal_lengths(traits):
         neighbours = traits.unified or lane.sequence.id == last.sequence.id + 1
         if lane.rows != last.rows or not neighbours:
             return False

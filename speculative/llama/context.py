@@ -32,7 +32,7 @@ class Context:
         if not handle:
             raise LoadError(f"Cannot make a context for {model.path.name}: {first_cause(errors)}")
         self.model = model
-        self._handle = handle
+        self._handle: Any = handle
         self._memory: Any = llama_cpp.llama_get_memory(handle)
         self._batch: Any = llama_cpp.llama_batch_ext_init(handle)
         # The finaliser holds what must outlive this context.
@@ -60,13 +60,13 @@ class Context:
         return self._results(spans)
 
     def length(self, seq: int) -> int:
-        return llama_cpp.llama_memory_seq_pos_max(self._memory, self._checked(seq)) + 1
+        return int(llama_cpp.llama_memory_seq_pos_max(self._memory, self._checked(seq))) + 1
 
     def oldest(self, seq: int) -> int:
-        return max(0, llama_cpp.llama_memory_seq_pos_min(self._memory, self._checked(seq)))
+        return max(0, int(llama_cpp.llama_memory_seq_pos_min(self._memory, self._checked(seq))))
 
     def trim(self, seq: int, length: int) -> bool:
-        return llama_cpp.llama_memory_seq_rm(self._memory, self._checked(seq), length, -1)
+        return bool(llama_cpp.llama_memory_seq_rm(self._memory, self._checked(seq), length, -1))
 
     def save(self, seq: int, *, partial: bool) -> Blob:
         flags = _flags(partial)
@@ -82,7 +82,7 @@ class Context:
             return False
         source: Any = np.frombuffer(state, np.uint8).ctypes.data_as(_BYTES)
         read = llama_cpp.llama_state_seq_set_data_ext(self._handle, source, len(state), seq, _flags(partial))
-        return read == len(state)
+        return int(read) == len(state)
 
     def share(self, source: int, destination: int) -> bool:
         # Separate caches put the copy off until the next pass, and a window never reuses a shared cell.

@@ -48,24 +48,24 @@ class Model:
     @property
     def n_vocab(self) -> int:
         vocab: Any = llama_cpp.llama_model_get_vocab(self.handle)
-        return llama_cpp.llama_vocab_n_tokens(vocab)
+        return int(llama_cpp.llama_vocab_n_tokens(vocab))
 
     @property
     def n_ctx_train(self) -> int:
-        return llama_cpp.llama_model_n_ctx_train(self.handle)
+        return int(llama_cpp.llama_model_n_ctx_train(self.handle))
 
     @property
     def n_swa(self) -> int:
-        return llama_cpp.llama_model_n_swa(self.handle)
+        return int(llama_cpp.llama_model_n_swa(self.handle))
 
     @property
     def hidden_width(self) -> int:
-        return llama_cpp.llama_model_n_embd_out(self.handle)
+        return int(llama_cpp.llama_model_n_embd_out(self.handle))
 
     @property
     def recurrent(self) -> bool:
         """Whether any layer is."""
-        return llama_cpp.llama_model_is_recurrent(self.handle) or llama_cpp.llama_model_is_hybrid(self.handle)
+        return bool(llama_cpp.llama_model_is_recurrent(self.handle) or llama_cpp.llama_model_is_hybrid(self.handle))
 
     @property
     def generates_text(self) -> bool:
@@ -76,7 +76,7 @@ class Model:
 
     @property
     def has_mtp_head(self) -> bool:
-        return llama_cpp.llama_model_n_layer_nextn(self.handle) > 0
+        return bool(llama_cpp.llama_model_n_layer_nextn(self.handle) > 0)
 
     @property
     def is_assistant(self) -> bool:

@@ -74,7 +74,7 @@ class Vocabulary:
     def attributes(self, token: int) -> int:
         """llama.cpp's LLAMA_TOKEN_ATTR_* bits."""
         self.check((token,))
-        return llama_cpp.llama_vocab_get_attr(self.handle, token)
+        return int(llama_cpp.llama_vocab_get_attr(self.handle, token))
 
     def is_control(self, token: int) -> bool:
         return bool(self.attributes(token) & llama_cpp.LLAMA_TOKEN_ATTR_CONTROL)
@@ -82,7 +82,7 @@ class Vocabulary:
     def spelling(self, token: int) -> bytes:
         """As the file stores it, which for most tokens is not the text that it stands for."""
         self.check((token,))
-        return llama_cpp.llama_vocab_get_text(self.handle, token)
+        return bytes(llama_cpp.llama_vocab_get_text(self.handle, token))
 
     def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> list[int]:
         """Without `parse_special`, control tokens are plain text, but user-defined ones are still matched."""

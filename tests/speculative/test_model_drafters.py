@@ -1,0 +1,214 @@
+"""A model drafter's bug leaves the output right, so these tests look at its drafts and positions."""
+
+import numpy as np
+import pytest
+
+from speculative import LoadError, Work
+from speculative.drafters.mtp import MtpDrafter
+from speculative.llama.context import Context
+from speculative.target import Span
+from tests.support.drafters import model_drafter, record_drafts
+from tests.support.engines import begin, complete, finish, load, random_prompt, reply
+
+LONG = random_prompt(1150, seed=5)
+PAIRS = [
+    ("qwen35", "draft-mtp", None),
+    ("gemma4", "draft-mtp", "gemma4-assistant"),
+    ("qwen35", "draft-simple", "llama"),
+    ("llama", "draft-simple", "qwen35"),
+    ("qwen35", "draft-simple", "gemma3"),
+]
+
+
+@pytest.fixture
+def pair(models):
+    def make(target="qwen35", drafter="draft-mtp", draft_model=None, **settings):
+        draft = draft_model and models / f"{draft_model}.gguf"
+        fixed = {"spec_type": drafter, "spec_policy": "fixed", "spec_draft_model": draft, "n_rs_seq": 3}
+        return load(models / f"{target}.gguf", **{**fixed, **settings})
+
+    return make
+
+
+def fresh_draft(engine, history):
+    """What a context that has seen nothing else drafts after this history."""
+    sequence = engine.open()
+    begin(engine, sequence, history, 10)
+    engine.step([Work(sequence, len(history) - 1)])
+    draft = [guess.token for guess in model_drafter(engine).propose(sequence, 3)]
+    engine.release(sequence)
+    return draft
+
+
+def stale_rounds(rounds, fresh):
+    full = [(history, draft) for history, draft in rounds if len(draft) == 3]
+    assert len(full) >= 10
+    return sum(draft != fresh_draft(fresh, history) for history, draft in full)
+
+
+@pytest.mark.parametrize("names", PAIRS)
+def test_after_a_long_prompt_the_drafts_are_those_of_a_fresh_context(pair, names):
+    engine = pair(*names, batch_size=256, ubatch_size=64)
+    rounds = record_drafts(model_drafter(engine))
+
+    # MTP's known faults need a prompt of many micro-batches.
+    complete(engine, LONG if names[1] == "draft-mtp" else LONG[:300], 45)
+
+    assert stale_rounds(rounds[:12], pair(*names)) == 0
+    assert not engine.totals.drafter_faults
+
+
+@pytest.mark.parametrize("names", PAIRS[:2])
+def test_acceptance_has_a_floor_and_does_not_depend_on_the_micro_batch(pair, names):
+    counts = []
+    for size in (16, 256, 512):
+        engine = pair(*names, batch_size=size, ubatch_size=size)
+        complete(engine, LONG, 300)
+        counts.append((engine.totals.tokens.drafted["draft-mtp"], engine.totals.tokens.accepted["draft-mtp"]))
+
+    assert counts[0] == counts[1] == counts[2]
+    drafted, accepted = counts[0]
+    assert accepted / drafted > (0.48 if names[0] == "qwen35" else 0.33)
+
+
+def test_the_head_pairs_each_token_with_the_hidden_row_before_it(pair, monkeypatch):
+    """Held against the target's own rows, so a fault that a fresh context would share shows too."""
+    engine, prompt = pair(batch_size=16, ubatch_size=16), random_prompt(50)
+    fed, evaluate = {}, Context.evaluate
+
+    def watched(context, spans, hidden=None):
+        if hidden is not None and not spans[0].outputs:
+            fed.update(enumerate(zip(spans[0].tokens, hidden.copy(), strict=True), spans[0].start))
+        return evaluate(context, spans, hidden)
+
+    monkeypatch.setattr(Context, "evaluate", watched)
+    tokens = prompt + complete(engine, prompt, 40)
+    (rows,) = pair()._target.evaluate([Span(0, 0, tokens, 0)])
+
+    assert [token for _, (token, _) in sorted(fed.items())] == tokens[:-1]
+    expected = np.concatenate([np.zeros_like(rows.hidden[:1]), rows.hidden[:-2]])
+    np.testing.assert_allclose([row for _, (_, row) in sorted(fed.items())], expected, atol=0.003)
+
+
+@pytest.mark.parametrize("names", PAIRS)
+def test_a_model_drafter_stays_in_step_while_lookup_wins(pair, names):
+    target, drafter, draft_model = names
+    engine = pair(target, f"lookup,{drafter}", draft_model, spec_lookup_p_min=0.6)
+    rounds = record_drafts(model_drafter(engine))
+
+    complete(engine, random_prompt(30), 300)
+
+    assert engine.totals.tokens.accepted["lookup"] > 10
+    assert stale_rounds(rounds[-15:], pair(*names)) == 0
+
+
+@pytest.mark.parametrize("names", PAIRS)
+@pytest.mark.parametrize("route", ["slot", "snapshot", "fork"])
+def test_drafts_are_the_same_after_a_cache_hit(pair, names, route):
+    shared = random_prompt(200)
+    first, second = shared + random_prompt(40, seed=1), shared + random_prompt(30, seed=2)
+    cold, engine = pair(*names), pair(*names)
+    expected = complete(cold, second, 80)
+    sequence, other = engine.open(), engine.open()
+    begin(engine, sequence, first, 20)
+    engine.step([Work(sequence, len(shared))])
+    engine.checkpoint(sequence)
+    finish(engine, sequence)
+    if route != "slot":
+        assert engine.fork(sequence, other) if route == "fork" else engine.restore(other, engine.save(sequence))
+        sequence = other
+
+    assert begin(engine, sequence, second, 80) == len(shared)
+    finish(engine, sequence)
+
+    assert (reply(sequence), sequence.counts) == (expected, cold.totals.tokens)
+    assert not engine.totals.drafter_faults
+
+
+def test_after_a_trim_the_target_evaluates_one_token_again_for_the_carried_row(pair):
+    names, first = PAIRS[1], random_prompt(100)
+    second = first[:60] + random_prompt(20, seed=1)
+    cold, engine = pair(*names), pair(*names, swa_full=True)
+    complete(cold, second, 60)
+    sequence = engine.open()
+    begin(engine, sequence, first, 5)
+    finish(engine, sequence)
+
+    assert engine.reusable(sequence, second) == begin(engine, sequence, second, 60) == 59
+    finish(engine, sequence)
+    assert sequence.counts == cold.totals.tokens
+
+
+def test_a_drafter_that_is_out_of_step_is_turned_off_and_the_request_goes_on(pair):
+    engine, prompt = pair(), random_prompt(50)
+    expected = complete(pair(), prompt, 40)
+    sequence = engine.open()
+    begin(engine, sequence, prompt, 40)
+    engine.step([Work(sequence, 64)])
+    model_drafter(engine)._head.trim(sequence.id, sequence.evaluated - 1)
+
+    finish(engine, sequence)
+
+    assert reply(sequence) == expected
+    assert (engine.totals.drafter_faults, engine.totals.drafts) == ({"draft-mtp": 1}, 0)
+    engine.release(sequence)
+    complete(engine, prompt, 40)
+    assert engine.totals.drafts > 0
+
+
+def test_a_lost_carried_row_shows_in_the_drafts(pair, monkeypatch):
+    """The comparison with a fresh context can fail."""
+    engine, follow = pair(), MtpDrafter.follow
+    drafter = model_drafter(engine)
+
+    def forgetful(sequence, start, hidden):
+        follow(drafter, sequence, start, hidden)
+        drafter._carried[sequence.id] *= 0
+
+    monkeypatch.setattr(drafter, "follow", forgetful)
+    rounds = record_drafts(drafter)
+    complete(engine, random_prompt(120, seed=5), 100)
+
+    assert stale_rounds(rounds, pair()) > 0
+
+
+def test_the_flags_bound_a_model_drafters_drafts(pair):
+    def lengths(**settings):
+        # With its random weights, this draft model is often unsure.
+        engine = pair("llama", "draft-simple", "mamba2", spec_draft_n_max=5, **settings)
+        rounds = record_drafts(model_drafter(engine))
+        complete(engine, random_prompt(30), 80)
+        return {len(draft) for _, draft in rounds[:-6]}
+
+    assert lengths() == {5}
+    assert lengths(spec_draft_p_min=0.6) >= {0, 1, 2, 3}
+    assert {0, 3} <= lengths(spec_draft_p_min=0.6, spec_draft_n_min=3) <= {0, 3, 4, 5}
+
+
+@pytest.mark.parametrize(
+    ("target", "draft_model", "expected"),
+    [("qwen35", None, "draft-mtp"), ("gemma4", "gemma4-assistant", "draft-mtp"), ("gemma3", "llama", "draft-simple")],
+)
+def test_auto_uses_a_head_or_a_draft_model_when_there_is_one(pair, target, draft_model, expected):
+    assert model_drafter(pair(target, "auto", draft_model)).name == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        (("llama", "draft-mtp", None), "needs an MTP head"),
+        (("llama", "draft-simple", None), "needs a draft model"),
+        (("gemma4", "draft-simple", "gemma4-assistant"), "needs a draft model"),
+        (("qwen35", "draft-mtp", "gemma4-assistant"), "was not made for"),
+        (("gemma3", "auto", "gemma4-assistant"), "was not made for"),
+        (("gemma4-assistant", "auto", None), "cannot generate"),
+    ],
+)
+def test_a_drafter_that_does_not_fit_the_model_is_refused(pair, names, cause):
+    with pytest.raises(LoadError, match=cause):
+        pair(*names)
+
+
+def test_a_draft_model_with_another_vocabulary_is_refused(models, smollm):
+    with pytest.raises(LoadError, match="49152 tokens, not 260"):
+        load(models / "llama.gguf", spec_draft_model=smollm)

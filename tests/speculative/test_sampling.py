@@ -1,0 +1,150 @@
+import math
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from speculative import InputError, Sampler, SamplingParams, SpeculativeError, Vocabulary
+from speculative.drafters.base import Drafter, Guess
+from speculative.llama.samplers import SamplerChain
+from speculative.sampling_params import recommended_sampling
+from speculative.target import Span
+from tests.support.drafters import with_drafters
+from tests.support.engines import GREEDY, begin, complete, finish, random_prompt, reply
+
+UNTRUNCATED = SamplingParams(temperature=1, top_k=0, top_p=1, min_p=0, seed=0)
+
+
+@pytest.fixture(scope="module")
+def vocabulary(models):
+    return Vocabulary.load(models / "llama.gguf")
+
+
+def row(**logits):
+    values = np.full(260, -30, np.float32)
+    values[[ord(letter) for letter in logits]] = list(logits.values())
+    return values
+
+
+def draws(vocabulary, logits, count=300, **params):
+    sampler = Sampler(vocabulary, replace(UNTRUNCATED, **params))
+    return "".join(sorted({chr(sampler.sample(logits)) for _ in range(count)}))
+
+
+@pytest.mark.parametrize(
+    ("params", "expected"),
+    [
+        ({}, "abcd"),
+        ({"temperature": 0}, "a"),
+        ({"temperature": 1e-40}, "a"),
+        ({"top_k": 2}, "ab"),
+        ({"top_k": 10**12}, "abcd"),
+        ({"top_p": 0.85}, "abc"),
+        ({"top_p": 0}, "a"),
+        ({"min_p": 0.6}, "ab"),
+        ({"logit_bias": {97: -math.inf, 99: -1e300}}, "bd"),
+        ({"logit_bias": {100: 100}}, "d"),
+    ],
+)
+def test_each_setting_leaves_the_tokens_it_should(vocabulary, params, expected):
+    logits = row(a=math.log(0.4), b=math.log(0.3), c=math.log(0.2), d=math.log(0.1))
+    assert draws(vocabulary, logits, **params) == expected
+
+
+@pytest.mark.parametrize(
+    ("params", "expected"),
+    [
+        ({"presence_penalty": 1.5}, "b"),
+        ({"presence_penalty": 0.6}, "a"),
+        ({"frequency_penalty": 0.6}, "b"),
+        ({"repeat_penalty": 1.5}, "b"),
+        ({"repeat_penalty": 1.5, "repeat_last_n": 1}, "a"),
+        ({"repeat_penalty": 1.5, "repeat_last_n": -1}, "b"),
+    ],
+)
+def test_penalties_count_the_prompt_and_the_accepted_tokens(vocabulary, params, expected):
+    sampler = Sampler(vocabulary, replace(GREEDY, **params), prompt=[97])
+    sampler.accept(97)
+    sampler.accept(99)
+    assert chr(sampler.sample(row(a=5, b=4))) == expected
+
+
+def test_a_mask_overrules_a_ban_that_would_leave_nothing(vocabulary):
+    sampler, logits = Sampler(vocabulary, replace(GREEDY, ignore_eos=True)), row(a=1, b=0)
+    logits[vocabulary.eos] = 9
+    only = lambda token: np.arange(260) == token  # noqa: E731
+
+    assert [sampler.sample(logits, mask) for mask in (None, only(98), only(vocabulary.eos))] == [97, 98, vocabulary.eos]
+
+
+def test_handing_the_chain_only_the_leaders_changes_no_draw(smollm):
+    vocabulary, params, rng = Vocabulary.load(smollm), SamplingParams(seed=3, min_p=0), np.random.default_rng(0)
+    sampler, chain = Sampler(vocabulary, params), SamplerChain(vocabulary, params)
+    for logits in rng.normal(0, 2, (50, vocabulary.size)).astype(np.float32):
+        assert sampler.sample(logits) == chain.sample(np.arange(vocabulary.size), logits)
+
+
+@pytest.mark.parametrize(
+    "bad", [{"temperature": math.nan}, {"top_p": 1.5}, {"repeat_penalty": 0}, {"logit_bias": {1: math.nan}}]
+)
+def test_a_value_out_of_range_is_named(bad):
+    with pytest.raises(InputError, match=next(iter(bad))):
+        SamplingParams(**bad)
+
+
+def test_what_would_abort_llama_cpp_is_an_error(vocabulary):
+    with pytest.raises(InputError, match="260"):
+        Sampler(vocabulary, SamplingParams(logit_bias={260: 1}))
+    with pytest.raises(InputError, match="banned"):
+        Sampler(vocabulary, SamplingParams(logit_bias=dict.fromkeys(range(260), -math.inf))).sample(row(a=1))
+    with pytest.raises(SpeculativeError, match="not numbers"):
+        Sampler(vocabulary, SamplingParams()).sample(row(a=math.nan))
+
+
+def test_a_models_recommended_values_replace_the_defaults_unless_they_are_wrong():
+    metadata = {"general.sampling.temp": "0.600000", "general.sampling.top_k": "20", "general.sampling.top_p": "7"}
+    assert recommended_sampling(metadata) == SamplingParams(temperature=0.6, top_k=20)
+
+
+class Fixed(Drafter):
+    name = "fixed"
+
+    def __init__(self, draft):
+        self.draft = draft
+
+    def propose(self, sequence, limit):
+        return [Guess(token, "any", 0.5) for token in self.draft[len(sequence.tokens) - sequence.prompt_length :]]
+
+
+@pytest.mark.parametrize("good", [True, False])
+def test_sampled_output_has_the_targets_distribution_whatever_the_drafter(models, good):
+    """Pearson's test of two-token replies against probabilities that are computed from the logits alone."""
+    path, prompt, temperature, runs = models / "llama.gguf", random_prompt(12), 1.4, 2000
+    plain = with_drafters(path, parallel=1)
+
+    def probabilities(tokens):
+        (rows,) = plain._target.evaluate([Span(0, 0, tokens, 1)])
+        weights = np.exp(rows.logits[0].astype(np.float64) / temperature)
+        plain._target.trim(0, 0)
+        return weights / weights.sum()
+
+    first = probabilities(prompt)
+    joint = np.array([chance * probabilities([*prompt, token]) for token, chance in enumerate(first)])
+    likeliest = complete(plain, prompt, 2)
+    engine = with_drafters(path, Fixed(likeliest if good else np.argsort(first)[-3:-1].tolist()), parallel=1)
+    sequence, seen = engine.open(), Counter()
+    for seed in range(runs):
+        # All but the prompt's last token is cached, so the first row already carries a draft.
+        begin(engine, sequence, prompt, 3, replace(UNTRUNCATED, temperature=temperature, seed=seed, ignore_eos=True))
+        finish(engine, sequence)
+        seen[tuple(reply(sequence)[:2])] += 1
+
+    cells = [tuple(cell) for cell in np.argwhere(joint * runs >= 5).tolist()]
+    observed, expected = [seen[cell] for cell in cells], [joint[cell] * runs for cell in cells]
+    observed, expected = np.array([*observed, runs - sum(observed)]), np.array([*expected, runs - sum(expected)])
+    statistic, freedom = ((observed - expected) ** 2 / expected).sum(), len(cells)
+    assert freedom > 20
+    assert statistic < freedom + 4 * math.sqrt(2 * freedom)
+    rate = engine.totals.tokens.accepted["fixed"] / engine.totals.tokens.drafted["fixed"]
+    assert rate > 0.4 if good else rate < 0.05
