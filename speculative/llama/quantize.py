@@ -7,7 +7,7 @@ from pathlib import Path
 import llama_cpp
 
 from speculative.errors import InputError, LoadError
-from speculative.llama.runtime import initialise
+from speculative.llama.runtime import collected_errors, first_cause, initialise
 
 # The smaller types need an importance matrix, and llama.cpp refuses or aborts without one.
 _FILE_TYPES: dict[str, int] = {"F32": llama_cpp.LLAMA_FTYPE_ALL_F32} | {
@@ -27,5 +27,6 @@ def quantize(source: Path, destination: Path, quant: str) -> None:
     initialise()
     params = llama_cpp.llama_model_quantize_default_params()
     params.ftype = _FILE_TYPES[quant]
-    if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(destination), ctypes.byref(params)) != 0:
-        raise LoadError(f"llama.cpp could not quantise the weights to {quant}.")
+    with collected_errors() as errors:
+        if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(destination), ctypes.byref(params)) != 0:
+            raise LoadError(f"llama.cpp could not quantise the weights to {quant}: {first_cause(errors)}")

@@ -1,0 +1,128 @@
+import pytest
+
+from server.models import DEFAULT_MODEL, ModelError, SourceSettings, pull, resolve_model, resolve_models
+from server.settings import ServerSettings
+
+
+@pytest.fixture
+def repo(hub):
+    names = ["m-Q4_K_M.gguf", "m-Q8_0-00001-of-00002.gguf", "m-Q8_0-00002-of-00002.gguf", "mmproj-Q8_0.gguf"]
+    hub.repos["a/B"] = {name: b"GGUF" + name.encode() for name in names}
+    return hub.repos["a/B"]
+
+
+def test_a_pull_takes_every_part_of_the_quant_and_nothing_else(hub, repo):
+    path = pull("a/B:q8_0")
+    assert path.name == "m-Q8_0-00001-of-00002.gguf"
+    assert {file.name: file.read_bytes() for file in path.parent.iterdir()} == {
+        name: content for name, content in repo.items() if name.startswith("m-Q8_0")
+    }
+
+
+@pytest.mark.parametrize("name", ["a/B", "a/B:Q4_K_M", "A/b:q4_k_m"])
+def test_a_pulled_model_starts_with_no_request(hub, repo, name):
+    path = pull("a/B")
+    hub.requests = 0
+    assert pull(name) == path
+    assert hub.requests == 0
+
+
+def test_a_name_without_a_quant_settles_for_what_is_here_only_when_the_hub_is_down(hub, repo):
+    here = pull("a/B:Q8_0")
+    hub.down = True
+    assert pull("a/B") == here
+    hub.down = False
+    assert pull("a/B").name == "m-Q4_K_M.gguf"
+
+
+def test_a_lost_part_is_fetched_again(hub, repo):
+    second = pull("a/B:Q8_0").with_name("m-Q8_0-00002-of-00002.gguf")
+    second.resolve().unlink()
+    pull("a/B:Q8_0")
+    assert second.read_bytes() == repo[second.name]
+
+
+def test_a_model_changes_only_on_update(hub, repo):
+    pull("a/B")
+    repo["m-Q4_K_M.gguf"] = b"GGUF new"
+    assert pull("a/B").read_bytes() != b"GGUF new"
+    assert pull("a/B", update=True).read_bytes() == b"GGUF new"
+    assert pull("a/B").read_bytes() == b"GGUF new"
+
+
+def test_what_llama_server_downloaded_is_used(hub, monkeypatch, tmp_path):
+    file = tmp_path / "llama cache" / "models--a--B" / "snapshots" / "0123" / "m-Q4_0.gguf"
+    file.parent.mkdir(parents=True)
+    file.write_bytes(b"GGUF")
+    monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "llama cache"))
+    assert pull("a/B:Q4_0") == file
+
+
+def test_the_first_layout_of_the_store_is_still_read(hub, tmp_path):
+    file = tmp_path / "forerun/models/v1/huggingfacetb/smollm2-1.7b-instruct/SmolLM2-1.7B-Instruct-Q4_0.gguf"
+    file.parent.mkdir(parents=True)
+    file.write_bytes(b"GGUF")
+    assert pull(DEFAULT_MODEL) == resolve_model(ServerSettings()) == file
+
+
+@pytest.mark.parametrize("variable", ["LLAMA_ARG_OFFLINE", "HF_HUB_OFFLINE"])
+def test_offline_mode_sends_no_request(hub, repo, monkeypatch, variable):
+    monkeypatch.setenv(variable, "1")
+    with pytest.raises(ModelError, match="offline mode"):
+        pull("a/B")
+    assert hub.requests == 0
+
+
+def test_a_gated_repository_asks_for_a_token_and_takes_one(hub, repo):
+    hub.gated["a/B"] = "hf_secret"
+    with pytest.raises(ModelError, match=r"gated.*HF_TOKEN"):
+        pull("a/B")
+    assert pull("a/B", SourceSettings(hf_token="hf_secret")).exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("a/B:Q2_K", r"no GGUF for Q2_K. It has: m-Q4_K_M.gguf, m-Q8_0-00001-of-00002.gguf.$"),
+        ("a/missing", "no repository a/missing"),
+        ("a/empty", "no GGUF file, and no safetensors"),
+    ],
+)
+def test_a_model_that_is_not_there_gets_one_line_that_says_what_is(hub, repo, name, message):
+    hub.repos["a/empty"] = {"pytorch_model.bin": b""}
+    with pytest.raises(ModelError, match=message):
+        pull(name)
+
+
+def test_a_hub_that_is_down_gets_one_line(hub):
+    hub.down = True
+    with pytest.raises(ModelError, match=r"\ACould not get a/B from Hugging Face: .*503.*\Z"):
+        pull("a/B")
+
+
+def test_a_draft_repository_gives_its_head_before_its_models(hub, repo):
+    settings = ServerSettings(hf_repo="a/B", hf_file="m-Q4_K_M.gguf", spec_draft_hf_repo="a/B:Q8_0")
+    assert resolve_models(settings).spec_draft_model.name == "m-Q8_0-00001-of-00002.gguf"
+    repo["mtp-m-F16.gguf"] = b"GGUF head"
+    resolved = resolve_models(settings)
+    assert (resolved.model.name, resolved.spec_draft_model.name) == ("m-Q4_K_M.gguf", "mtp-m-F16.gguf")
+
+
+def test_a_path_to_any_part_gives_the_first_and_a_missing_part_is_named(tmp_path):
+    first, second = (tmp_path / f"my model-0000{number}-of-00002.gguf" for number in (1, 2))
+    second.write_bytes(b"GGUF")
+    with pytest.raises(ModelError, match=r"00001-of-00002\.gguf is missing"):
+        resolve_model(ServerSettings(model=second))
+    first.write_bytes(b"GGUF")
+    assert resolve_model(ServerSettings(model=second, hf_repo="a/B")) == first
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [("no.gguf", "does not exist.$"), ("a/B:Q4_0", "use -hf a/B:Q4_0"), (".", "is a folder"), ("page", "not a GGUF")],
+)
+def test_a_wrong_path_says_what_is_wrong(monkeypatch, tmp_path, path, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "page").write_text("<html>")
+    with pytest.raises(ModelError, match=message):
+        resolve_model(ServerSettings(model=path))

@@ -1,0 +1,77 @@
+"""An imported model gives the ids of `tokenizers` and the logits of transformers."""
+
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from huggingface_hub import snapshot_download
+
+from server.models import SourceSettings, pull
+from speculative import Vocabulary
+from tests.server.models.checkpoints import TEXT, VARIANTS, checkpoint
+from tests.server.models.hub import serving
+from tests.server.models.logits import logits_after
+from tests.support.cache import CACHE
+
+pytestmark = pytest.mark.timeout(3600)
+
+REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REFERENCE_PACKAGES = ("torch==2.13.0", "transformers==5.27.1")
+
+_PIECES = [*TEXT.split(" "), " ", "  ", "\n", "\r\n", "\t", "I'LL", "3.14159", "日本語", "🦙", "Привет", "});", "/"]
+_random = random.Random(0)
+TEXTS = [
+    TEXT,
+    "<s>one<call>two</s><turn><|im_start|>user\nHi<|im_end|>",
+    *Path(__file__).read_text().split("\n\n"),
+    *("".join(_random.choices(_PIECES, k=_random.randint(1, 20))) for _ in range(500)),
+]
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    # torch stays out of Forerun's own environment, where its absence shows that an import does not need it.
+    python = CACHE / "importer-venv" / "bin" / "python"
+    if not python.exists():
+        subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
+    subprocess.run([python, "-m", "pip", "install", "--quiet", *REFERENCE_PACKAGES], check=True)
+
+    folders = {REAL: snapshot_download(REAL, allow_patterns=["config.json", "tokenizer.json", "model.safetensors"])}
+    for name, variant in VARIANTS.items():
+        folders[name] = tmp_path_factory.mktemp(name)
+        for file, content in checkpoint(**variant).items():
+            (folders[name] / file).write_bytes(content)
+    cases = json.dumps({name: {"folder": str(folder), "texts": TEXTS} for name, folder in folders.items()})
+    script = Path(__file__).with_name("reference.py")
+    return json.loads(
+        subprocess.run([python, script], input=cases, stdout=subprocess.PIPE, text=True, check=True).stdout
+    )
+
+
+def assert_same_model(path, expected):
+    vocabulary = Vocabulary.load(path)
+    for text, ids in zip(TEXTS, expected["ids"], strict=True):
+        assert vocabulary.tokenize(text, add_special=True, parse_special=True) == ids, text
+    np.testing.assert_allclose(logits_after(path, expected["ids"][0]), expected["logits"], atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_each_kind_of_checkpoint_becomes_the_same_model(name, expected, monkeypatch, tmp_path):
+    with serving(monkeypatch, tmp_path) as hub:
+        hub.repos[f"tiny/{name}"] = checkpoint(**VARIANTS[name])
+        assert_same_model(pull(f"tiny/{name}:F32"), expected[name])
+
+
+def test_a_real_model_becomes_the_same_model(expected, tmp_path):
+    assert_same_model(pull(f"{REAL}:F16", SourceSettings(model_store=tmp_path)), expected[REAL])
+
+
+@pytest.mark.parametrize(("quant", "nats"), [("Q8_0", 0.02), ("Q4_K_M", 0.2), ("Q4_0", 0.5)])
+def test_a_quantised_real_model_predicts_nearly_the_same(quant, nats, expected, tmp_path):
+    logits = logits_after(pull(f"{REAL}:{quant}", SourceSettings(model_store=tmp_path)), expected[REAL]["ids"][0])
+    ours, theirs = (row - np.logaddexp.reduce(row) for row in (logits, np.array(expected[REAL]["logits"])))
+    assert np.exp(theirs) @ (theirs - ours) < nats
