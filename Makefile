@@ -1,0 +1,76 @@
+# `make help` lists the targets. docs/deployment.md explains BACKEND, CPU_TARGET and CMAKE_ARGS.
+
+VENV ?= .venv
+BIN = $(VENV)/bin
+PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+# Takes the names of extras.
+INSTALL = @$(or $(PYTHON),$(error Forerun needs Python 3.11 or newer. Install it, or pass PYTHON=/path/to/python)) \
+	scripts/install.py $(VENV)
+PYTEST = $(BIN)/pytest $(PYTEST_ARGS)
+SUITES = test-real test-templates test-harnesses test-device test-cluster test-page test-image test-package test-importer
+
+.PHONY: help install serve test lint bench bench-image docs screenshot constraints soak fuzz $(SUITES)
+# The targets share one virtual environment.
+.NOTPARALLEL:
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "  make %-15s %s\n", $$1, $$2 }'
+
+install: ## Install into .venv, compiling llama.cpp for this machine
+	$(INSTALL)
+
+serve: install ## Install and run the server; ARGS="..." are its flags
+	@exec $(BIN)/forerun serve $(ARGS)
+
+test: lint ## Lint, check types and boundaries, and run the tests; PYTEST_ARGS="..." go to pytest
+	$(PYTEST)
+
+lint:
+	$(INSTALL) test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-real: ## Test with the default model
+test-templates: ## Test with published chat templates
+test-harnesses: ## Test with real coding agents (needs Node.js)
+test-device: ## Test offloading on llama.cpp's RPC device
+test-cluster: ## Test several servers under Ray
+test-page: ## Test the web page (needs Chromium)
+test-image: ## Build the Docker image and test it (needs root, buildah and debootstrap)
+test-package: ## Install from a wheel and from git, and test both
+test-importer: ## Check imports against transformers (installs torch)
+test-cluster: EXTRAS = cluster
+test-page: EXTRAS = browser
+$(SUITES): test-%:
+	$(INSTALL) test $(EXTRAS)
+	$(PYTEST) tests/slow/$*
+
+soak: ## Run mixed load for a long time
+fuzz: ## Send the server malformed requests
+fuzz: EXTRAS = fuzz
+soak fuzz:
+	$(INSTALL) test $(EXTRAS)
+	$(PYTEST) --capture=no tests/slow/$@
+
+bench: ## Compare with llama-server; LLAMA_SERVER=path is needed, BENCH_ARGS="..." are further flags
+	$(if $(LLAMA_SERVER),,$(error Name the binary to compare with: make bench LLAMA_SERVER=/path/to/llama-server))
+	$(INSTALL)
+	$(BIN)/forerun bench http --llama-server "$(LLAMA_SERVER)" --output bench-results.json --chart docs/benchmark.svg $(BENCH_ARGS)
+
+bench-image: ## Compare the image's speed with a local build's, after test-image
+	$(INSTALL) test
+	$(BIN)/python -m tests.slow.image.speed $(BENCH_ARGS)
+
+docs: install ## Rewrite docs/settings.md from the settings classes
+	$(BIN)/python -m server.cli.reference > docs/settings.md.new && mv docs/settings.md.new docs/settings.md
+
+screenshot: ## Rewrite docs/page.png
+	$(INSTALL) test browser
+	$(BIN)/python -m tests.slow.page.screenshot docs/page.png
+
+constraints: ## Rewrite constraints.txt from the versions in .venv
+	$(INSTALL) test browser cluster fuzz
+	$(BIN)/python scripts/pin.py > constraints.txt.new && mv constraints.txt.new constraints.txt
