@@ -25,7 +25,7 @@ _SHORT_BUILD_ARGS = ("-DLLAVA_BUILD=OFF", "-DCMAKE_SKIP_INSTALL_ALL_DEPENDENCY=O
 _SHORT_BUILD_VARIABLES = {"SKBUILD_BUILD_TARGETS": "llama", "SKBUILD_INSTALL_TARGETS": "install/local"}
 # With GGML_NATIVE off and these unnamed, a build can end up scalar. Each maps to its name in /proc/cpuinfo.
 _PORTABLE_X86 = {"SSE42": "sse4_2", "AVX": "avx", "AVX2": "avx2", "FMA": "fma", "F16C": "f16c", "BMI2": "bmi2"}
-_VECTOR_FEATURE = re.compile(r"sse4_2|avx.*|amx.*|fma|f16c|bmi2|asimd.*|sve.*|sme.*|i8mm|bf16")
+_VECTOR_FEATURE = re.compile(r"sse4_2|avx.*|amx.*|fma|f16c|bmi2|asimd.*|sve.*|sme2?|i8mm|bf16")
 _COMPILER_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS", "CUDACXX")
 
 
