@@ -16,6 +16,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from server.bench.errors import BenchError
+
 BUILT_IN = Path(__file__).parent
 CATEGORIES = ("rewrite", "edit", "extract", "code", "story", "run")
 Depth = Literal["shallow", "deep"]
@@ -32,10 +34,6 @@ _EDIT_RULES = (
     'from the file, without the line numbers. "new_string" is the same code with the change made.'
 )
 _SYSTEM = "You are a careful assistant. Do exactly what the user asks."
-
-
-class WorkloadError(ValueError):
-    """A workload file that cannot be used. The message names it."""
 
 
 @dataclass(frozen=True)
@@ -79,11 +77,11 @@ def load_cases(category: str, folder: Path = BUILT_IN) -> tuple[Case, ...]:
         file = _File.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except ValidationError as error:
         first = error.errors()[0]
-        raise WorkloadError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        raise BenchError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
     except (OSError, ValueError) as error:
-        raise WorkloadError(f"cannot read {path}: {error}") from None
+        raise BenchError(f"cannot read {path}: {error}") from None
     if len({case.name for case in file.case}) < len(file.case):
-        raise WorkloadError(f"{path}: two cases have the same name")
+        raise BenchError(f"{path}: two cases have the same name")
     return tuple(
         Case(category, case.name, tuple(_turn(table, file.max_tokens) for table in case.turn)) for case in file.case
     )

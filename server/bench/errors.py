@@ -1,0 +1,7 @@
+"""The error of a benchmark that cannot go on."""
+
+from server.cli.errors import CommandError
+
+
+class BenchError(CommandError):
+    """A server, a side's definition, an input file or a saved result is not what it must be."""

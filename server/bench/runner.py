@@ -1,0 +1,148 @@
+"""Runs a plan: each trial on every side in turn, so that a machine's changing load falls on all sides alike."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+from server.bench.client import Endpoint, connect
+from server.bench.errors import BenchError
+from server.bench.launch import Launched, Launcher, launch
+from server.bench.plan import Stage, Trial
+from server.bench.results import PREFIX, Measurement, Reply, TrialResult
+from server.bench.sides import RunningSide, Side
+from server.bench.workloads import Case, Depth, Turn, request_body
+
+# Touches the weights, and whatever a server sets up on its first schema. Like no real input.
+_WARM_UP = Case(
+    "warm-up", "warm-up", (Turn("Count from one to thirty in words.", 24), Turn("Change a to b in x.txt.", 8, True))
+)
+_SETTLE_SECONDS = 0.1
+_SETTLE_TRIES = 50
+_QUIET_CORES = 0.15
+
+
+@dataclass(frozen=True)
+class Setup:
+    sides: Sequence[Side]
+    launcher: Launcher | None = None
+    # For the servers that are started. None gives each stage what it needs.
+    context: int | None = None
+    api_key: str = ""
+    model_name: str = ""
+
+
+@dataclass(frozen=True)
+class Observer:
+    doing: Callable[[str], None]
+    measured: Callable[[TrialResult], None]
+
+
+@dataclass(frozen=True)
+class _Contender:
+    name: str
+    endpoint: Endpoint
+    server: Launched | None
+
+
+def trials_of(stage: Stage) -> list[Trial]:
+    """A deep stage opens by having each client read the shared prefix, which no later trial then pays for."""
+    if stage.depth == "shallow":
+        return list(stage.trials)
+    readers = (Case(PREFIX, f"reader-{n}", (Turn(f"Say the number {n}.", 2),)) for n in range(1, stage.clients + 1))
+    return [Trial(PREFIX, tuple(readers)), *stage.trials]
+
+
+def context_for(stage: Stage) -> int:
+    """No more than the stage needs, because every side's server is in memory at once."""
+    return max(4096, stage.clients * (3072 if stage.depth == "deep" else 1024))
+
+
+async def run_plan(plan: Sequence[Stage], setup: Setup, observer: Observer) -> None:
+    turn = 0
+    for stage in plan:
+        async with AsyncExitStack() as stack:
+            contenders = []
+            for side in setup.sides:
+                observer.doing(f"warming up {side.name}")
+                contenders.append(await stack.enter_async_context(_ready(side, setup, stage)))
+            for trial in trials_of(stage):
+                lead = turn % len(contenders)
+                observer.measured(await _run_trial(trial, stage, contenders[lead:] + contenders[:lead], observer))
+                turn += 1
+
+
+@asynccontextmanager
+async def _ready(side: Side, setup: Setup, stage: Stage) -> AsyncIterator[_Contender]:
+    async with AsyncExitStack() as stack:
+        try:
+            if isinstance(side, RunningSide):
+                server, connection = None, connect(side.url, setup.api_key, setup.model_name)
+            else:
+                assert setup.launcher is not None
+                context = setup.context or context_for(stage)
+                server = await stack.enter_async_context(launch(setup.launcher, side, context))
+                connection = connect(server.url)
+            endpoint = await stack.enter_async_context(connection)
+            # A server that refuses schemas can still run the other categories.
+            edits = any(turn.edit for trial in stage.trials for case in trial.cases for turn in case.turns)
+            await _converse(endpoint, _WARM_UP if edits else Case("", "", _WARM_UP.turns[:1]), "shallow")
+        except BenchError as error:
+            raise BenchError(f"{side.name}: {error}") from None
+        yield _Contender(side.name, endpoint, server)
+
+
+async def _run_trial(trial: Trial, stage: Stage, contenders: Sequence[_Contender], observer: Observer) -> TrialResult:
+    names = [case.name for case in trial.cases]
+    result = TrialResult(category=trial.category, depth=stage.depth, clients=stage.clients, inputs=names)
+    for contender in contenders:
+        observer.doing(f"{stage.depth} {trial.category} on {contender.name}")
+        await _settle(contenders)
+        idle = [other for other in contenders if other is not contender]
+        idle_before = _cpu_seconds(idle)
+        start = time.perf_counter()
+        outcomes = await asyncio.gather(
+            *(_converse(contender.endpoint, case, stage.depth) for case in trial.cases), return_exceptions=True
+        )
+        seconds = time.perf_counter() - start
+        replies: list[Reply] = []
+        for outcome in outcomes:
+            if isinstance(outcome, BenchError):
+                result.errors[contender.name] = str(outcome)
+            elif isinstance(outcome, BaseException):
+                raise outcome
+            else:
+                replies += outcome
+        if contender.name not in result.errors:
+            idle_cores = (_cpu_seconds(idle) - idle_before) / seconds
+            result.sides[contender.name] = Measurement(replies=replies, seconds=seconds, idle_cores=idle_cores)
+    return result
+
+
+async def _converse(endpoint: Endpoint, case: Case, depth: Depth) -> list[Reply]:
+    replies: list[Reply] = []
+    for _ in case.turns:
+        replies.append(await endpoint.ask(request_body(case, depth, [reply.text for reply in replies])))
+    return replies
+
+
+async def _settle(contenders: Sequence[_Contender]) -> None:
+    """Waits for work that outlasts a reply, such as saving a cache, so that it slows no other side."""
+    if not any(contender.server for contender in contenders):
+        return
+    for _ in range(_SETTLE_TRIES):
+        before = _cpu_seconds(contenders)
+        await asyncio.sleep(_SETTLE_SECONDS)
+        if _cpu_seconds(contenders) - before < _QUIET_CORES * _SETTLE_SECONDS:
+            return
+
+
+def _cpu_seconds(contenders: Sequence[_Contender]) -> float:
+    total = 0.0
+    for contender in contenders:
+        try:
+            total += contender.server.cpu_seconds() if contender.server else 0.0
+        except BenchError as error:
+            raise BenchError(f"{contender.name}: {error}") from None
+    return total

@@ -1,0 +1,43 @@
+"""What `generate` and `sweep` share: an engine with no server around it, and a prompt as tokens."""
+
+import codecs
+import sys
+from pathlib import Path
+
+from server.chat import ChatFormat, ChatSettings
+from server.cli.errors import CommandError
+from server.errors import RequestError
+from server.models import SourceSettings, resolve_models
+from server.request import Conversation, GenerationRequest, Message
+from speculative import Engine, EngineSettings
+
+
+class LocalSettings(ChatSettings, EngineSettings, SourceSettings):
+    """The server's settings, less those of HTTP, slots and caches."""
+
+
+def load_engine(settings: LocalSettings) -> Engine:
+    # One sequence runs, so memory for more would be wasted.
+    return Engine.load(resolve_models(settings).model_copy(update={"parallel": 1}))
+
+
+def read_prompt(path: Path) -> str:
+    """A file's text, or stdin's for `-`, without what an editor adds: a BOM, CRs and the last newline."""
+    name = "stdin" if str(path) == "-" else str(path)
+    try:
+        data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise CommandError(f"cannot read {name}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise CommandError(f"{name} is not UTF-8 text (at byte {error.start})") from None
+    return text.replace("\r\n", "\n").removesuffix("\n")
+
+
+def chat_tokens(chat: ChatFormat, prompt: str, system: str | None = None) -> list[int]:
+    messages = [Message("system", system)] if system is not None else []
+    request = GenerationRequest("", Conversation((*messages, Message("user", prompt))))
+    try:
+        return list(chat.render(request).tokens)
+    except RequestError as error:
+        raise CommandError(error.message) from None

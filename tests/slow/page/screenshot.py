@@ -1,0 +1,32 @@
+"""Takes the README's picture: `python -m tests.slow.page.screenshot FILE [SERVER FLAGS]`.
+
+It runs the page's edit example on the default model, with and without drafts. The speeds in it are real, so take it on
+a quiet machine.
+"""
+
+import sys
+
+from playwright.sync_api import expect
+
+from tests.slow.page.browser import chromium
+from tests.support.servers import process
+
+
+def take(path, flags):
+    # -1 is the server's own choice of threads, where tests use one.
+    with process("-t", "-1", *flags) as server, chromium() as browser:
+        page = browser.new_page(viewport={"width": 1360, "height": 820}, device_scale_factor=1.5, color_scheme="dark")
+        page.goto(server.url)
+        page.get_by_role("button", name="Edit a function").click()
+        page.get_by_label("Also run without drafts").check()
+        # Drawing each token in software would take a core from the model.
+        page.evaluate("document.body.hidden = true; document.getElementById('send').click()")
+        expect(page.locator(".badge")).to_have_count(2, timeout=600_000)
+        page.evaluate("document.body.hidden = false; document.activeElement.blur()")
+        expect(page.locator("#slots [data-state=generating]")).to_have_count(0)
+        page.mouse.move(0, 0)
+        page.screenshot(path=path, full_page=True)
+
+
+if __name__ == "__main__":
+    take(sys.argv[1], sys.argv[2:])
