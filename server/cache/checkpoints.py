@@ -20,6 +20,8 @@ ANYWHERE = 0.25
 # Distances between checkpoints where there is no boundary: in a long message, and in a reply.
 PROMPT_STRIDE = 2048
 REPLY_STRIDE = 128
+# One text is often sent again with another question at its end, and no boundary between the two.
+QUESTION_LENGTHS = (64, 256)
 # CPU kernels take rows four at a time.
 ROW_GROUP = 4
 
@@ -29,7 +31,12 @@ def likely_places(prompt_length: int, boundaries: Sequence[int]) -> dict[int, fl
     inside = [boundary for boundary in boundaries if MIN_GAIN <= boundary < prompt_length]
     # Text that is appended to a prompt can change how its last few tokens are split.
     near_end = max(0, prompt_length - ROW_GROUP)
-    return dict.fromkeys(inside, BOUNDARY) | dict.fromkeys((*inside[:2], *inside[-2:], near_end), LIKELY)
+    questions = [prompt_length - length for length in QUESTION_LENGTHS if length < prompt_length]
+    return (
+        dict.fromkeys(questions, ANYWHERE)
+        | dict.fromkeys(inside, BOUNDARY)
+        | dict.fromkeys((*inside[:2], *inside[-2:], near_end), LIKELY)
+    )
 
 
 def plan_marks(places: Places, start: int, end: int, *, limit: int, n_ubatch: int, min_step: int = 0) -> list[int]:
@@ -42,7 +49,7 @@ def plan_marks(places: Places, start: int, end: int, *, limit: int, n_ubatch: in
         gap = place - marks[-1]
         if places[place] >= LIKELY and gap >= MIN_GAIN:
             marks.append(place)
-        elif gap >= max(MIN_GAIN, min_step):
+        elif gap >= max(MIN_GAIN if places[place] >= BOUNDARY else REPLY_STRIDE, min_step):
             marks.append(place - gap % ROW_GROUP)
     # Each stop costs an extra pass, about 1% of a whole micro-batch, so four in each stay within 5%.
     affordable = max(2, 4 * (end - start) // n_ubatch)

@@ -35,3 +35,5 @@ class Job:
     owner: str = ""
     cache_salt: str = ""
     cache_prompt: bool = True
+    # The one slot that it may run in, as llama-server's `id_slot` asks. Too large a number wraps around.
+    slot: int | None = None

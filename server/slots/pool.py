@@ -39,6 +39,9 @@ class Pool:
     def idle(self) -> list[Slot]:
         return [slot for slot in self.slots if slot.run is None]
 
+    def pinned(self, run: Run) -> Slot | None:
+        return None if run.job.slot is None else self.slots[run.job.slot % len(self.slots)]
+
     def prepare(self, run: Run, found: Found) -> Slot | None:
         """An idle slot that holds what was found. None if running requests leave no room for that."""
         if found.saved and found.saved in self._cache.ram:
@@ -46,12 +49,15 @@ class Pool:
             if not worth_copying(found.length - run.key.common(found.saved.key), found.length):
                 # The slot will hold it all, and the RAM is needed for what the slot holds now.
                 self._cache.ram.remove(found.saved)
-        slot = self._choose(run.key, found.slot)
+        slot = self._choose(run, found.slot)
         if slot is found.slot:
             return slot
         self.clear(slot)
         if found.slot and worth_copying(found.reach, found.length):
-            return self._fork(found.slot, slot, found.reach)
+            if self._fork(found.slot, slot, found.reach):
+                return slot
+            # The context cannot hold it twice.
+            return None if found.slot.run else (self.pinned(run) or found.slot)
         if not found.saved:
             return slot
         snapshot = found.saved.state
@@ -159,18 +165,19 @@ class Pool:
             self._cache.write(entry)
         return entry is not None
 
-    def _choose(self, prompt: Key, source: Slot | None) -> Slot:
+    def _choose(self, run: Run, source: Slot | None) -> Slot:
         """The idle slot that costs least to overwrite: the source itself, if that loses nothing."""
-        losses = {slot: self._loss(slot, prompt) for slot in self.idle}
+        losses = {slot: self._loss(slot, run.key) for slot in self.idle}
         if self._clears_idle:
             for slot in sorted(losses, key=lambda slot: slot.last_used):
                 if losses[slot] and self._keep(slot):
                     losses[slot] = 0
 
         def cost(slot: Slot) -> tuple[float, bool, bool]:
-            return losses[slot] / (1 + self._releases - slot.last_used), slot is not source, slot.length > 0
+            could_stay = slot.length > 0 and not self._clears_idle
+            return losses[slot] / (1 + self._releases - slot.last_used), slot is not source, could_stay
 
-        chosen = min(losses, key=cost)
+        chosen = self.pinned(run) or min(losses, key=cost)
         if losses[chosen] and not self._clears_idle:
             self._keep(chosen)
         for slot, loss in losses.items():
@@ -196,11 +203,11 @@ class Pool:
             logger.warning("There is no memory to save %d tokens of slot %d", slot.length, slot.id)
             return False
 
-    def _fork(self, source: Slot, slot: Slot, reach: int) -> Slot | None:
-        if self.with_room(lambda: self._engine.fork(source.sequence, slot.sequence), spare=source):
+    def _fork(self, source: Slot, slot: Slot, reach: int) -> bool:
+        forked = self.with_room(lambda: self._engine.fork(source.sequence, slot.sequence), spare=source)
+        if forked and self._engine.traits.unified:
             slot.parent, slot.shared = source.run, reach
-            return slot
-        return None if source.run else source
+        return forked
 
     def _note_neighbours(self) -> None:
         in_use = sum(slot.length - slot.shared for slot in self.slots)

@@ -98,9 +98,14 @@ class Worker:
         if self._crowded and self.running:
             return
         # A request that waits for a file or for another's prompt keeps a slot free for itself.
-        for run in self.waiting[: len(self._pool.idle)]:
-            if not run.cancelled and not self._try_start(run):
+        free = len(self._pool.idle)
+        for run in list(self.waiting):
+            pinned = self._pool.pinned(run)
+            if run.cancelled or (pinned and pinned.run):
+                continue
+            if not free or not self._try_start(run):
                 return
+            free -= 1
 
     def _try_start(self, run: Run) -> bool:
         """False if there is no room for it, and then nobody may pass it."""

@@ -1,0 +1,195 @@
+"""What is reused, from where, and that it never changes the answer."""
+
+import logging
+
+import numpy as np
+import pytest
+
+from tests.support.cache_scenarios import SCENARIOS
+from tests.support.engines import random_prompt
+from tests.support.slots import assert_as_cold, managing, prose
+
+LONG = prose(700)
+KINDS = ["llama", "qwen35", "gemma3"]
+
+
+@pytest.fixture
+def hybrid(models):
+    return models / "qwen35.gguf"
+
+
+@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.__name__)
+def test_the_cache_keeps_its_promises(models, tmp_path, name, scenario):
+    model = models / f"{name}.gguf"
+    assert_as_cold(model, *scenario(model, LONG, tmp_path))
+
+
+def test_a_purely_recurrent_model_resumes_with_the_logits_of_a_cold_run(models):
+    with managing(models / "mamba2.gguf", parallel=1) as rig:
+        for question in ("One?", "Two?"):
+            rig.ask(random_prompt(40), 1)
+            warm = rig.ask(rig.chat(LONG, question), 1)
+        cold = rig.ask(rig.chat(LONG, "Two?"), 1, cache_prompt=False)
+    assert (warm.share_cached > 0.95, cold.cached) == (True, 0)
+    assert np.abs(warm.first_logits - cold.first_logits).max() < 0.003
+
+
+@pytest.mark.parametrize("tier", ["slot", "fork", "ram", "disk"])
+@pytest.mark.parametrize("name", ["qwen35", "gemma4"])
+def test_mtp_drafts_the_same_after_a_hit_as_without(models, tmp_path, name, tier):
+    settings = {"spec_type": "draft-mtp", "spec_policy": "fixed", "cache_dir": tmp_path}
+    if name == "gemma4":
+        settings["spec_draft_model"] = models / "gemma4-assistant.gguf"
+    model, system = models / f"{name}.gguf", LONG[:200]
+    if tier == "disk":
+        with managing(model, **settings) as rig:
+            rig.ask(rig.chat(system, "First?"))
+    with managing(model, **settings) as rig:
+        first, warm = rig.client(rig.chat(system, "First?")), rig.client(rig.chat(system, "Second?"), 60)
+        if tier in ("slot", "ram"):
+            rig.together(first)
+        if tier == "ram":
+            rig.ask(random_prompt(30))
+        rig.together(*([first, warm] if tier == "fork" else [warm]))
+        assert rig.stats.cached_tokens == {tier: warm.cached}
+        cold = rig.ask(rig.chat(system, "Second?"), 60, cache_prompt=False)
+        assert not rig.engine.totals.drafter_faults
+    assert warm.cached >= 200
+    assert cold.usage.accepted["draft-mtp"] > 0
+    assert (warm.reply, warm.usage.drafted, warm.usage.accepted) == (
+        cold.reply,
+        cold.usage.drafted,
+        cold.usage.accepted,
+    )
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_reply_sent_back_is_a_hit_up_to_where_it_differs(models, name):
+    model = models / f"{name}.gguf"
+    with managing(model, spec_type="none") as rig:
+        chat = rig.chat(LONG[:100], "Go on.")
+        reply = rig.ask(chat, 300).reply
+        whole = rig.ask(chat.then(reply, "More."))
+        changed = rig.ask(chat.then([*reply[:280], 35, 35], "More."))
+    assert whole.cached == len(chat.tokens) + 299
+    assert len(chat.tokens) + 280 - (0 if name == "llama" else 128) <= changed.cached <= len(chat.tokens) + 280
+    assert_as_cold(model, whole, changed)
+
+
+def test_where_two_prompts_parted_a_third_resumes(hybrid):
+    shared = random_prompt(300)
+    with managing(hybrid) as rig:
+        _, second, third = (rig.ask([*shared, 40 + n, *random_prompt(400, n)]) for n in range(3))
+    assert (second.cached, third.cached) == (0, 300)
+    assert_as_cold(hybrid, third)
+
+
+def test_one_text_with_another_question_at_its_end_is_mostly_cached(hybrid):
+    with managing(hybrid) as rig:
+        _, second = (rig.ask(rig.chat("Be brief.", LONG + question)) for question in ("Who wrote it?", "Is it true?"))
+    assert second.share_cached > 0.9
+
+
+@pytest.mark.parametrize("settings", [{}, {"cache_ram": 0}, {"parallel": 2, "kv_unified": False, "cache_ram": 0}])
+def test_a_prompt_that_shares_only_a_short_prefix_spares_the_long_conversation(models, settings):
+    with managing(models / "llama.gguf", **settings) as rig:
+        main = rig.chat(LONG, "Hi")
+        reply = rig.ask(main).reply
+        for n in range(6):
+            assert rig.ask(rig.chat(LONG[:60] + prose(30, n + 1), "Hi")).cached >= 60
+        assert rig.ask(main.then(reply, "And?")).cached >= len(main.tokens)
+
+
+def test_a_conversation_that_goes_on_is_never_copied(hybrid, monkeypatch):
+    with managing(hybrid) as rig:
+        saves = []
+        monkeypatch.setattr(rig.engine, "save", saves.append)
+        chat = rig.chat(LONG[:200], "Hi")
+        for turn in range(4):
+            reply = rig.ask(chat, 40).reply
+            # Templates often leave part of a reply out of the history, such as its reasoning.
+            chat = chat.then(reply if turn % 2 else "Done.", "And?")
+        assert saves == []
+
+
+def test_idle_slots_leave_a_unified_context_when_a_request_starts(models):
+    with managing(models / "llama.gguf") as rig:
+        rig.together(*(rig.client(random_prompt(100, n)) for n in range(4)))
+        rig.ask(random_prompt(50, 9), 1)
+        cache = rig.status()["cache"]
+    assert (cache["cells_used"], cache["ram"]["entries"]) == (50, 4)
+
+
+@pytest.mark.parametrize("other", [{"owner": "b"}, {"cache_salt": "b"}, {"owner": "", "cache_salt": "a"}])
+def test_nothing_is_shared_between_owners_or_salts(hybrid, tmp_path, other):
+    mine, others = {"owner": "a"}, {"owner": "a", **other}
+    with managing(hybrid, cache_dir=tmp_path) as rig:
+        chats = [rig.chat(prose(100, n), "Hi") for n in range(4)]
+        rig.together(rig.client(chats[0], **mine), rig.client(chats[0], **others))
+        for chat, scope in ((1, mine), (1, others), (2, mine), (3, mine), (2, others)):
+            rig.ask(chats[chat], **scope)
+        assert not rig.stats.cached_tokens
+    with managing(hybrid, cache_dir=tmp_path) as rig:
+        assert rig.ask(chats[3], **others).cached == 0
+        assert rig.ask(chats[3], **mine).cached > 100
+
+
+def test_cache_prompt_false_reuses_nothing_and_harms_nothing(hybrid):
+    with managing(hybrid, parallel=1) as rig:
+        chat = rig.chat(LONG[:200], "Hi")
+        assert [rig.ask(chat, cache_prompt=wish).cached > 0 for wish in (True, False, True)] == [False, False, True]
+
+
+@pytest.mark.parametrize(("name", "limit", "most"), [("qwen35", 3, 3), ("qwen35", 0, 0), ("llama", 32, 0)])
+def test_checkpoints_stay_within_their_count(models, name, limit, most):
+    with managing(models / f"{name}.gguf", ctx_checkpoints=limit) as rig:
+        chat, counts = rig.chat(LONG[:300], "Hi"), []
+        for turn in range(6):
+            chat = chat.then(rig.ask(chat).reply, prose(40, turn))
+            counts.append(rig.status()["slots"][0]["n_checkpoints"])
+        assert max(counts) == most
+        assert rig.ask(rig.chat(LONG[:300], "Another")).cached >= (300 if limit else 0)
+
+
+def test_500_conversations_stay_within_the_budgets(hybrid, tmp_path):
+    limits = {"cache_ram": 2, "cache_disk": 3, "checkpoint_ram": 1}
+    with managing(hybrid, cache_dir=tmp_path, spec_type="none", **limits) as rig:
+        for batch in range(125):
+            rig.together(*(rig.client(random_prompt(24, 4 * batch + n), 1) for n in range(4)))
+            cache = rig.status()["cache"]
+            assert cache["ram"]["bytes"] <= 2 << 20
+            assert cache["disk"]["bytes"] <= 3 << 20
+        assert cache["ram"]["bytes"] > 1 << 20
+        assert rig.ask(random_prompt(24, 490)).cached > 0
+    assert 2 << 20 < sum(path.stat().st_size for path in tmp_path.iterdir()) <= 3 << 20
+
+
+def test_checkpoints_stay_within_their_bytes(hybrid):
+    with managing(hybrid, checkpoint_ram=1, spec_type="none", ubatch_size=64) as rig:
+        chats = [rig.chat(prose(40, n), "Hi") for n in range(4)]
+        for turn in range(12):
+            chats = [chat.then("Yes.", prose(10, turn)) for chat in chats]
+        sizes = []
+        note = lambda _: sizes.append(rig.status()["cache"]["checkpoint_bytes"])  # noqa: E731
+        rig.together(*(rig.client(chat, 1, on_progress=note) for chat in chats))
+    assert 0.9 * 2**20 < max(sizes) <= 2**20
+
+
+def test_one_log_line_says_what_was_reused_and_where_the_prompt_diverged(models, caplog):
+    caplog.set_level(logging.INFO, "server.slots")
+    with managing(models / "llama.gguf", parallel=1) as rig:
+        chat = rig.chat("secret " * 20, "Hi")
+        reply = rig.ask(chat).reply
+        rig.ask(chat.then(reply, "And?"))
+        rig.ask(rig.chat("secret " * 10 + "changed", "Hi"))
+        rig.ask(chat)
+        rig.ask(chat, cache_prompt=False)
+    assert [record.getMessage() for record in caplog.records if record.name.startswith("server.slots")] == [
+        "Slot 0 reused 0 of 171 prompt tokens: nothing cached starts as it does",
+        "Slot 0 reused 182 of 208 prompt tokens from its slot: it continues a cached sequence of 182",
+        "Slot 0 reused 78 of 108 prompt tokens from its slot: it diverges at token 78 from a cached sequence of 219, "
+        "70 after message boundary 1 of 3",
+        "Slot 0 reused 170 of 171 prompt tokens from RAM: the whole prompt was seen before",
+        "Slot 0 reused 0 of 171 prompt tokens: cache_prompt is off",
+    ]
