@@ -13,6 +13,9 @@ from server.models.store import Store
 
 logger = logging.getLogger(__name__)
 
+# The client would report what else runs on this machine, and would call huggingface.co for it even with a mirror set.
+constants.HF_HUB_DISABLE_TELEMETRY = True
+
 
 class Hub:
     def __init__(self, store: Store, token: str | None) -> None:

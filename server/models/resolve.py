@@ -101,10 +101,13 @@ def _from_hub(name: ModelName, store: Store, settings: SourceSettings, update: b
 
 def _from_downloaded_weights(name: ModelName, store: Store) -> Path | None:
     """Another quant of a model that was imported before needs no network."""
-    for snapshot in store.snapshots(name.repo):
-        files = files_in(snapshot)
-        if _is_importable(name, files) and any(file.endswith(".safetensors") for file in files):
-            return _import(name, files, lambda _: snapshot, store, update=False)  # noqa: B023
+    snapshot = next((folder for folder in store.snapshots(name.repo) if any(folder.glob("*.safetensors"))), None)
+    if snapshot is None:
+        return None
+    files = files_in(snapshot)
+    # Another program may have downloaded only part of the model, and its chat template would be lost without a word.
+    if _is_importable(name, files) and "tokenizer_config.json" in files:
+        return _import(name, files, lambda _: snapshot, store, update=False)
     return None
 
 

@@ -45,6 +45,8 @@ def import_model(
         write_tokenizer(writer, folder, config.vocab_size)
 
         shards = weight_files(folder)
+        if missing := [shard for shard in shards if shard not in files]:
+            raise ModelError(f"Cannot import {repo}: {missing[0]} is missing.")
         folder = fetch([*small_files, *shards])
         logger.info("Converting %s to %s", repo, quant)
         write_weights(writer, [folder / shard for shard in shards], config)

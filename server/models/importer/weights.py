@@ -13,7 +13,7 @@ from gguf import GGMLQuantizationType, GGUFWriter
 from numpy.typing import NDArray
 from safetensors import safe_open
 
-from server.models.errors import ModelError, UnsupportedModelError
+from server.models.errors import UnsupportedModelError
 from server.models.importer.config import LlamaConfig, read_json
 
 INDEX = "model.safetensors.index.json"
@@ -32,10 +32,7 @@ class _Tensor:
 
 
 def weight_files(folder: Path) -> list[str]:
-    shards: list[str] = sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
-    if any(Path(shard).name != shard for shard in shards):
-        raise ModelError(f"{INDEX} names a file outside its folder.")
-    return shards or ["model.safetensors"]
+    return sorted(set(read_json(folder / INDEX).get("weight_map", {}).values())) or ["model.safetensors"]
 
 
 def write_weights(writer: GGUFWriter, shards: Sequence[Path], config: LlamaConfig) -> None:

@@ -8,6 +8,9 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+# It reads the environment once. Read during a test, that would send later pulls of real models to a closed mock.
+import huggingface_hub.constants  # noqa: F401
+
 
 class MockHub(ThreadingHTTPServer):
     def __init__(self):
@@ -17,7 +20,7 @@ class MockHub(ThreadingHTTPServer):
         self.repos = {}
         # The token that a gated repository needs.
         self.gated = {}
-        self.requests = 0
+        self.requests = []
         self.downloads = []
         self.down = False
         # Half of this file is sent, and the rest after `resume` is set.
@@ -28,7 +31,7 @@ class MockHub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
-        hub.requests += 1
+        hub.requests.append(self.path)
         route = re.fullmatch(
             r"(?:/api/models)?/([^/]+/[^/]+)(?:/resolve/main/(.+))?", unquote(urlsplit(self.path).path)
         )

@@ -76,10 +76,10 @@ def test_an_import_starts_offline_and_gives_other_quants_there(hub, tmp_path):
     hub.repos["a/M"] = checkpoint(shards=2)
     path = pull("a/M:Q8_0")
     assert path == tmp_path / "forerun/models/v1/a/m/M-Q8_0.gguf"
-    hub.requests = 0
+    hub.requests.clear()
     assert pull("a/m:Q8_0") == path
     assert pull("a/M:Q4_0", SourceSettings(offline=True)).name == "M-Q4_0.gguf"
-    assert hub.requests == 0
+    assert hub.requests == []
 
 
 def test_pulls_at_the_same_time_share_one_import(hub, monkeypatch, tmp_path):
@@ -148,6 +148,13 @@ def test_a_damaged_file_gets_one_line(hub, tmp_path, file):
     with pytest.raises(ModelError, match=r"\ACannot import a/m: .*\Z"):
         pull("a/m")
     assert stored(tmp_path) == []
+
+
+def test_a_missing_shard_is_named(hub):
+    hub.repos["a/m"] = files = checkpoint(shards=2)
+    del files["model-00002-of-00002.safetensors"]
+    with pytest.raises(ModelError, match=r"00002-of-00002\.safetensors is missing"):
+        pull("a/m")
 
 
 def test_a_quant_that_cannot_be_made_lists_those_that_can(hub):

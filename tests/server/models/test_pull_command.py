@@ -15,6 +15,7 @@ def test_the_path_is_all_that_goes_to_stdout(hub, tmp_path):
     done = subprocess.run([*COMMAND, "a/m:Q8_0"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, f"{tmp_path}/forerun/models/v1/a/m/m-Q8_0.gguf\n")
     assert "Converting a/m to Q8_0" in done.stderr
+    assert [path for path in hub.requests if "/a/m" not in path] == []
 
 
 def test_a_failure_is_one_line_on_stderr(hub):

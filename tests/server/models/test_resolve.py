@@ -22,9 +22,9 @@ def test_a_pull_takes_every_part_of_the_quant_and_nothing_else(hub, repo):
 @pytest.mark.parametrize("name", ["a/B", "a/B:Q4_K_M", "A/b:q4_k_m"])
 def test_a_pulled_model_starts_with_no_request(hub, repo, name):
     path = pull("a/B")
-    hub.requests = 0
+    hub.requests.clear()
     assert pull(name) == path
-    assert hub.requests == 0
+    assert hub.requests == []
 
 
 def test_a_name_without_a_quant_settles_for_what_is_here_only_when_the_hub_is_down(hub, repo):
@@ -70,7 +70,7 @@ def test_offline_mode_sends_no_request(hub, repo, monkeypatch, variable):
     monkeypatch.setenv(variable, "1")
     with pytest.raises(ModelError, match="offline mode"):
         pull("a/B")
-    assert hub.requests == 0
+    assert hub.requests == []
 
 
 def test_a_gated_repository_asks_for_a_token_and_takes_one(hub, repo):
