@@ -7,13 +7,14 @@ from itertools import groupby
 
 from server.bench.errors import BenchError
 from server.bench.results import PREFIX, Results
+from server.bench.sides import LLAMA_SERVER
 from server.bench.summary import Cell, Row, rows
 
 _WIDTH = 880
 _MARGIN = 24
 _LABEL_WIDTH = 132
 # Beyond the longest bar, for its figure and note.
-_NOTE_WIDTH = 124
+_NOTE_WIDTH = 136
 _TOP = 122
 _BAR = 13
 _BAR_PITCH = 16
@@ -54,10 +55,12 @@ def _includes_prompts(cell: Cell) -> bool:
 
 
 def _bars(cell_rows: Sequence[Row], results: Results) -> list[_Bar]:
+    # A side that missed a trial has a mean over other inputs, which cannot stand beside the rest.
+    trials = max(row.trials for row in cell_rows)
     speeds = {
         row.side: speed.mean
         for row in cell_rows
-        if (speed := row.total if _includes_prompts(row.cell) else row.generation)
+        if row.trials == trials and (speed := row.total if _includes_prompts(row.cell) else row.generation)
     }
     if results.subject not in speeds:
         return []
@@ -78,7 +81,9 @@ def _text(x: float, y: float, content: str, style: str = "") -> str:
 def _legend(results: Results) -> list[str]:
     labels = [results.subject, *results.rivals[:1]]
     if rest := results.rivals[1:]:
-        labels.append(rest[0] if len(rest) == 1 else f"the fastest, row by row, of {', '.join(rest)}")
+        tuned = all(results.sides[side].startswith(LLAMA_SERVER) for side in rest)
+        best = f"{LLAMA_SERVER}, tuned for each row" if tuned else "another side"
+        labels.append(f"{best} (best of {len(rest)})" if len(rest) > 1 else rest[0])
     parts, x = [], float(_MARGIN)
     for role, label in zip(_ROLES, labels, strict=False):
         parts += [f'<rect x="{x}" y="69" width="12" height="12" rx="3" class="{role}"/>', _text(x + 18, 80, label)]
@@ -111,7 +116,8 @@ def draw_chart(results: Results) -> str:
     group_height = max(2, *map(len, groups.values())) * _BAR_PITCH + _GROUP_GAP
 
     title = "Generated tokens a second"
-    setting = " · ".join(filter(None, [results.model, results.machine, "greedy"]))
+    baseline = f"× is against {results.rivals[0]}" if results.rivals else ""
+    setting = " · ".join(filter(None, [results.model, results.machine, "greedy", baseline]))
     parts = [_text(_MARGIN, 34, title, "title"), _text(_MARGIN, 54, setting, "muted"), *_legend(results)]
     parts += [_text(left, _TOP - 12, _DEPTH_TITLES[depth], "strong") for depth, left in lefts.items()]
     y = _TOP

@@ -88,13 +88,9 @@ def _run(
 ) -> _Run:
     context = task.context(depth)
     prompt = [*context, *task.tail]
-    decoder = SamplingDecoder(engine.vocabulary, sampling, prompt, task.reply_tokens)
-    # Bring memory to the end of the context, off the clock. The one further token is never evaluated.
-    engine.begin(sequence, prompt[: len(context) + 1], decoder, DraftHints(hints.scope, enabled=False))
-    while sequence.evaluated < len(context):
-        _step(engine, sequence, len(context) - sequence.evaluated)
-    engine.checkpoint(sequence)
+    _hold(engine, sequence, context)
 
+    decoder = SamplingDecoder(engine.vocabulary, sampling, prompt, task.reply_tokens)
     replayed = engine.totals.replayed
     started = time.perf_counter()
     reused = engine.begin(sequence, prompt, decoder, hints)
@@ -115,6 +111,17 @@ def _run(
         replayed=engine.totals.replayed - replayed,
     )
     return _Run(speeds, reply)
+
+
+def _hold(engine: Engine, sequence: Sequence, context: list[int]) -> None:
+    """Leave just the context in memory, in a state that a later run can come back to."""
+    # A further token, never evaluated, keeps the prompt from ending.
+    prompt = [*context, 0]
+    decoder = SamplingDecoder(engine.vocabulary, engine.sampling, prompt, 1)
+    engine.begin(sequence, prompt, decoder, DraftHints(enabled=False))
+    while sequence.evaluated < len(context):
+        _step(engine, sequence, len(context) - sequence.evaluated)
+    engine.checkpoint(sequence)
 
 
 def _step(engine: Engine, sequence: Sequence, rows: int) -> None:

@@ -42,7 +42,7 @@ def main(argv: list[str]) -> int:
     with load_engine(settings) as engine:
         task = _task(engine.vocabulary, settings, prompt, arguments)
         depths = arguments.depths or [d for d in _DEPTHS if not d or task.room(d) <= engine.traits.n_ctx_seq]
-        greedy = "temp" not in settings.model_fields_set
+        greedy = "temperature" not in settings.model_fields_set
         sampling = replace(engine.sampling, temperature=0.0) if greedy else engine.sampling
         points = []
         for point in sweep(engine, task, depths, arguments.repeats, sampling):

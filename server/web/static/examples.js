@@ -5,8 +5,8 @@ const FUNCTION = `def summarise(sales):
     for sale in sales:
         if sale.refunded:
             continue
-        amount = sale.price * sale.quantity
-        d[sale.shop] = d.get(sale.shop, 0) + amount
+        cost = sale.price * sale.quantity
+        d[sale.shop] = d.get(sale.shop, 0) + cost
     best = max(d, key=d.get, default=None)
     return {
         "shops": len(d),

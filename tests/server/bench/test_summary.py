@@ -97,6 +97,12 @@ def test_the_chart_sets_each_row_against_its_fastest_rival_and_keeps_names_as_te
     assert [width / widths[0] for width in widths] == pytest.approx([1, 1 / 3, 1 / 2] * 2, abs=0.001)
 
 
+def test_the_chart_leaves_out_a_side_that_missed_a_trial():
+    chart = draw_chart(results(trial("edit", ours=10, peer=10, lucky=77), trial("edit", ours=10, peer=10)))
+    assert "10.0" in chart
+    assert "77.0" not in chart
+
+
 def test_saved_results_are_joined_into_one_report(tmp_path, capsys):
     first = save(tmp_path / "a.json", results(trial("rewrite", ours=80, **{"[bold]": 10})), "utf-8-sig")
     second = save(tmp_path / "b.json", results(trial("edit", ours=20, **{"[bold]": 10})), "utf-16")

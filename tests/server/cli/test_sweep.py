@@ -47,6 +47,14 @@ def test_no_run_drafts_from_an_earlier_runs_reply(smollm, capsys, monkeypatch):
     assert "<|im_start|>user\n# Notes on the workspace" in engine.prompts[-1]
 
 
+def test_it_is_greedy_unless_a_temperature_is_given(models, capsys, monkeypatch):
+    temperatures = []
+    monkeypatch.setattr("server.cli.sweep.sweep", lambda *given: temperatures.append(given[-1].temperature) or [])
+    for flags in [], ["--temp", 0.5]:
+        run(capsys, models / "llama.gguf", "--json", *flags)
+    assert temperatures == [0, 0.5]
+
+
 def test_the_default_depths_are_those_that_fit(models, capsys):
     status, out, _ = run(capsys, models / "llama.gguf", "--raw", "-c", 1280, "-n", 8)
     assert status == 0
