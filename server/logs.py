@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
+from functools import lru_cache
 
 from server.api.settings import ApiSettings
 from speculative.errors import InputError
@@ -26,6 +27,19 @@ def for_request(request_id: str) -> Iterator[None]:
         yield
     finally:
         _request_id.reset(token)
+
+
+def warn_once(logger: logging.Logger, message: str) -> None:
+    """Once for each request, however many of its messages or tools give cause."""
+    if request_id := _request_id.get():
+        _warn_for(request_id, logger, message)
+    else:
+        logger.warning(message)
+
+
+@lru_cache(maxsize=64)
+def _warn_for(request_id: str, logger: logging.Logger, message: str) -> None:
+    logger.warning(message)
 
 
 def _request_of(record: logging.LogRecord) -> str:

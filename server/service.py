@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
@@ -11,7 +11,7 @@ from typing import TypeVar
 from server.chat import ChatFormat, Prompt, ReplyDecoder
 from server.errors import ContextOverflowError, RequestError
 from server.generation import ChoiceListener, Doorbell, Generation, PromptOnlyListener
-from server.limits import check_limit, check_request, over_limit
+from server.limits import check_limit, check_request, check_text, over_limit
 from server.metrics import Metrics
 from server.request import Conversation, GenerationRequest
 from server.settings import ServerSettings
@@ -25,6 +25,8 @@ T = TypeVar("T")
 # Preparing is mostly Python, so more threads would only take the GIL from the worker more often.
 _PREPARING_THREADS = 4
 _SEEDS = 2**32 - 1
+# Characters: four times the usual token.
+_AMPLE_TOKEN = 16
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,22 @@ class Service:
     async def count_tokens(self, request: GenerationRequest) -> int:
         return len((await self.render(request)).tokens)
 
+    async def tokenize(self, parts: Sequence[int | str], *, add_special: bool, parse_special: bool = True) -> list[int]:
+        """Text and token ids, mixed. Only text that comes first gets a BOS token."""
+        vocabulary = self.engine.vocabulary
+
+        def tokens() -> Iterator[int]:
+            check_text(sum(len(part) for part in parts if isinstance(part, str)), self.settings)
+            vocabulary.check(part for part in parts if isinstance(part, int))
+            for index, part in enumerate(parts):
+                if isinstance(part, int):
+                    yield part
+                else:
+                    first = add_special and index == 0
+                    yield from vocabulary.tokenize(part, add_special=first, parse_special=parse_special)
+
+        return await self.off_loop(lambda: list(tokens()))
+
     async def off_loop(self, work: Callable[[], T]) -> T:
         """Run template, tokenizer or grammar work in a thread, under the time limit."""
         await self._threads.acquire()
@@ -117,9 +135,9 @@ class Service:
             running.exception()
 
     def _plan(self, request: GenerationRequest) -> _Plan:
+        self._refuse_hopeless(request)
         check_request(request, self.settings)
         sampling = replace(self.engine.sampling, **request.sampling)
-        self._refuse_hopeless(request)
         prepared = self.chat.prepare(request)
         if not prepared.tokens:
             raise RequestError("The prompt is empty.", param="prompt")
@@ -141,14 +159,17 @@ class Service:
         if not (request.prediction and request.drafts):
             return ()
         # A reply cannot outgrow the context, so the rest of a huge prediction is not worth tokenising.
-        return tuple(self.engine.vocabulary.tokenize(request.prediction[: 16 * self.context_limit]))
+        longest = min(_AMPLE_TOKEN * self.context_limit, self.settings.max_text_length)
+        return tuple(self.engine.vocabulary.tokenize(request.prediction[:longest]))
 
     def _refuse_hopeless(self, request: GenerationRequest) -> None:
         """Refuse, without tokenising it, a text that would not fit even if it were all of the longest token."""
         source = request.input
         characters = sum(len(m.content) for m in source.messages) if isinstance(source, Conversation) else len(source)
-        if characters > 16 * self.context_limit and (least := characters // self._longest_piece) > self.context_limit:
-            raise ContextOverflowError(characters if isinstance(source, tuple) else least, self.context_limit)
+        if characters > _AMPLE_TOKEN * self.context_limit:
+            least = characters if isinstance(source, tuple) else characters // self._longest_piece
+            if least > self.context_limit:
+                raise ContextOverflowError(least, self.context_limit)
 
     @cached_property
     def _longest_piece(self) -> int:

@@ -8,6 +8,7 @@ from pydantic import Field
 from server.api.fields import Body, Items, Parts, arguments_text, flatten, thinking_text
 from server.api.openai_body import CompletionFields
 from server.errors import RequestError
+from server.logs import warn_once
 from server.request import Conversation, GenerationRequest, Message, Role, Tool, ToolCall
 
 logger = logging.getLogger(__name__)
@@ -149,7 +150,7 @@ class ChatBody(CompletionFields):
             elif tool.type == "function":
                 raise RequestError(f"tools[{index}].function: Field required.", param=f"tools[{index}].function")
             else:
-                logger.warning("tools[%d] is not a function, so the model is not offered it", index)
+                warn_once(logger, "A tool is not a function, so the model is not offered it")
         return tuple(tools)
 
     def _thinking(self) -> tuple[bool | None, str | None, int | None]:

@@ -58,13 +58,13 @@ def request_id(http: Request) -> str:
 
 async def read_body(http: Request, model: type[Model]) -> Model:
     settings: ApiSettings = http.app.state.settings
-    data = await _read_bytes(http, settings)
+    data = await read_bytes(http, settings)
     if len(data) <= _INLINE_BYTES:
         return parse_body(data, model, settings)
     return await asyncio.to_thread(parse_body, data, model, settings)
 
 
-async def _read_bytes(http: Request, settings: ApiSettings) -> bytes:
+async def read_bytes(http: Request, settings: ApiSettings) -> bytes:
     def check_size(size: int) -> None:
         if size > settings.max_body_bytes:
             raise over_limit("Too many bytes in the body", settings.max_body_bytes, "max_body_bytes", status=413)

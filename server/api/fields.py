@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
 
 from server.errors import RequestError
+from server.logs import warn_once
 from server.request import OutputFormat
 
 logger = logging.getLogger(__name__)
@@ -19,6 +20,9 @@ Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 # A negative limit is none, as in llama-server.
 TokenLimit = Annotated[int, Field(description="Clamped to the room left in the context. -1 sets no limit.", ge=-2)]
 Parts = str | Items[dict[str, Any] | str] | None
+
+Bias = StrictBool | float
+Biases = Annotated[dict[str, Bias], Field(fail_fast=True)] | Items[tuple[StrictInt | str, Bias]]
 
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _THINKING_PARTS = {"thinking", "reasoning", "redacted_thinking"}
@@ -52,7 +56,7 @@ class SamplingFields(Body):
     dry_penalty_last_n: Int32 | None = None
     seed: int | None = Field(None, description="-1 is random. Choice i uses seed + i.")
     ignore_eos: bool | None = None
-    logit_bias: dict[str, StrictBool | float] | Items[tuple[StrictInt | str, StrictBool | float]] | None = Field(
+    logit_bias: Biases | None = Field(
         None, description="Token id to bias, as an object or as pairs. false bans the token."
     )
 
@@ -118,7 +122,7 @@ def stop_strings(stop: str | Sequence[str] | None) -> tuple[str, ...]:
 
 def unseen_note(kind: str = "image") -> str:
     """Stands in for an attachment. A refusal would repeat on every later turn, since the history keeps it."""
-    logger.warning("A message holds an attachment (%s). The model reads only text, so it gets a note instead", kind)
+    warn_once(logger, f"A message holds an attachment ({kind}). The model reads only text, so it gets a note instead")
     return f"[{kind} omitted: this model can only read text]"
 
 

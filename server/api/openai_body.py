@@ -64,7 +64,7 @@ class CompletionFields(EngineFields):
         )
 
     def _output_format(self) -> OutputFormat | None:
-        asked = self.response_format or ResponseFormat()
+        asked = self.response_format or ResponseFormat(schema=None)
         schemas = (asked.json_schema and asked.json_schema.schema_, asked.schema_, self.json_schema)
         schema = next((schema for schema in schemas if isinstance(schema, dict)), None)
         if asked.type == "text" and self.json_schema is None:

@@ -8,22 +8,8 @@ from server.errors import RequestError
 from server.limits import check_limit
 from server.request import GenerationRequest
 from server.service import Service
-from speculative import Vocabulary
 
 Mixed = Items[StrictInt | str]
-
-
-def tokenize_mixed(vocabulary: Vocabulary, parts: list[int | str], add_special: bool, parse_special: bool) -> list[int]:
-    """Only text that opens the prompt gets a BOS token."""
-    tokens: list[int] = []
-    for index, part in enumerate(parts):
-        if isinstance(part, str):
-            tokens += vocabulary.tokenize(part, add_special=add_special and index == 0, parse_special=parse_special)
-        elif 0 <= part < vocabulary.size:
-            tokens.append(part)
-        else:
-            raise RequestError(f"A token id is out of range: this model's ids are 0 to {vocabulary.size - 1}.")
-    return tokens
 
 
 class PromptFields(CompletionFields):
@@ -54,6 +40,4 @@ class PromptFields(CompletionFields):
 
 
 async def _input(service: Service, prompt: str | list[int | str]) -> str | tuple[int, ...]:
-    if isinstance(prompt, str):
-        return prompt
-    return tuple(await service.off_loop(lambda: tokenize_mixed(service.engine.vocabulary, prompt, True, True)))
+    return prompt if isinstance(prompt, str) else tuple(await service.tokenize(prompt, add_special=True))

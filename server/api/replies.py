@@ -57,7 +57,7 @@ def merge_text(batch: list[tuple[int, Event]]) -> list[tuple[int, Event]]:
     for choice, event in batch[1:]:
         last_choice, last = merged[-1]
         if choice == last_choice and isinstance(event, Text | Reasoning) and type(last) is type(event):
-            merged[-1] = (choice, type(event)(last.text + event.text, event.source))  # type: ignore[union-attr]
+            merged[-1] = (choice, type(event)(last.text + event.text, event.source))
         else:
             merged.append((choice, event))
     return merged

@@ -11,7 +11,7 @@ from server.api.chat_body import ChatBody
 from server.api.exchange import get_service, owner, read_body, request_id
 from server.api.fields import Body, Items
 from server.api.openapi import describe
-from server.api.prompts import Mixed, tokenize_mixed
+from server.api.prompts import Mixed
 from server.limits import check_limit
 
 router = APIRouter()
@@ -32,17 +32,14 @@ class DetokenizeBody(Body):
 async def tokenize(http: Request) -> Response:
     service = get_service(http)
     body = await read_body(http, TokenizeBody)
-    vocabulary = service.engine.vocabulary
-    parts: list[int | str] = [body.content] if isinstance(body.content, str) else body.content
-
-    def reply() -> Response:
-        tokens = tokenize_mixed(vocabulary, parts, bool(body.add_special), body.parse_special is not False)
-        if not body.with_pieces:
-            return JSONResponse({"tokens": tokens})
-        check_limit(service.settings, "max_json_values", 3 * len(tokens), "Too many values in the reply")
-        return JSONResponse({"tokens": [_with_piece(token, vocabulary.piece(token)) for token in tokens]})
-
-    return await service.off_loop(reply)
+    parts = [body.content] if isinstance(body.content, str) else body.content
+    parse_special = body.parse_special is not False
+    tokens = await service.tokenize(parts, add_special=bool(body.add_special), parse_special=parse_special)
+    if not body.with_pieces:
+        return JSONResponse({"tokens": tokens})
+    check_limit(service.settings, "max_json_values", 3 * len(tokens), "Too many values in the reply")
+    piece = service.engine.vocabulary.piece
+    return await service.off_loop(lambda: JSONResponse({"tokens": [_with_piece(t, piece(t)) for t in tokens]}))
 
 
 def _with_piece(token: int, piece: bytes) -> dict[str, Any]:

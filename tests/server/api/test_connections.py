@@ -1,0 +1,134 @@
+"""Clients that wait, leave or stall, against a slow scripted model."""
+
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+
+import pytest
+
+from tests.support.exchanges import (
+    CHAT,
+    chat,
+    chat_body,
+    connect,
+    data_of,
+    deltas,
+    finish_reasons,
+    raw_request,
+    refusal,
+    scripted_server,
+    streamed,
+    text_of,
+    unread_request,
+    wait_for_load,
+)
+from tests.support.servers import wait_until
+
+# Minutes of generation, so that a slot which frees itself within the test's patience was cancelled.
+ENDLESS = "z" * 30_000
+SLOW = {"seconds_per_pass": 0.01, "parallel": 1, "ctx_size": 32768, "batch_size": 16, "spec_type": "none"}
+
+
+@pytest.fixture(scope="module")
+def slow(models):
+    with scripted_server(models, ENDLESS, engine=SLOW, sse_ping_interval=0.02, max_queue=1) as server:
+        yield server
+
+
+@pytest.fixture
+def server(slow):
+    slow.script.reply = ENDLESS
+    yield slow
+    wait_for_load(slow, 0)
+
+
+def keep_alives(chunks):
+    return [chunk for chunk in chunks if not chunk["choices"][0]["delta"] and not finish_reasons([chunk])]
+
+
+def test_case_25_data_events_come_while_queued(server):
+    with unread_request(server, chat_body()):
+        wait_for_load(server, 1)
+        with server.http.stream("POST", CHAT, json=chat_body(stream=True)) as response:
+            lines = list(islice(filter(None, response.iter_lines()), 4))
+    assert len(keep_alives(data_of(lines))) == 3
+
+
+def test_case_25_data_events_come_while_the_prompt_is_read(server):
+    chunks = streamed(server, chat_body("p" * 1000, max_tokens=1, cache_prompt=False))
+    assert keep_alives(chunks)
+    assert (deltas(chunks), finish_reasons(chunks)) == (["z"], ["length"])
+
+
+def test_case_25_data_events_come_while_a_call_is_held(server):
+    server.script.reply = f'Ok<tool_call>[{{"name": "f", "arguments": {{"p": "{"x" * 30}"}}}}]</tool_call>'
+    tool = {"name": "f", "parameters": {"type": "object", "properties": {"p": {"type": "string"}}}}
+    chunks = streamed(server, chat_body(tools=[{"type": "function", "function": tool}]))
+    spoke = next(index for index, chunk in enumerate(chunks) if deltas([chunk]))
+    assert keep_alives(chunks[spoke:])
+    assert finish_reasons(chunks) == ["tool_calls"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_case_32_leaving_during_generation_frees_the_slot(server, stream):
+    with unread_request(server, chat_body(stream=stream)):
+        passes = server.service.engine.totals.passes
+        wait_until(lambda: server.service.engine.totals.passes > passes + 5)
+    wait_for_load(server, 0)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_case_32_a_request_abandoned_in_the_queue_never_runs(server, stream):
+    with unread_request(server, chat_body()):
+        wait_for_load(server, 1)
+        with unread_request(server, chat_body("abandoned", stream=stream)):
+            wait_for_load(server, 1, waiting=1)
+        wait_for_load(server, 1)
+    wait_for_load(server, 0)
+    assert not any("abandoned" in prompt for prompt in server.prompts)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_case_32_a_retry_resumes_a_prompt_that_was_cut_off(server, stream):
+    body = chat_body("r" * 30_000, cache_salt=str(stream), return_progress=True)
+    passes = server.service.engine.totals.passes
+    with unread_request(server, {**body, "stream": stream}):
+        wait_until(lambda: server.service.engine.totals.passes > passes + 10)
+    wait_for_load(server, 0)
+    with server.http.stream("POST", CHAT, json={**body, "stream": True}) as response:
+        progress = next(chunk for chunk in data_of(response.iter_lines()) if "prompt_progress" in chunk)
+    assert 100 < progress["prompt_progress"]["cache"] < 30_000
+
+
+def test_case_33_overlapping_streams_both_finish(models):
+    count = " ".join(map(str, range(30)))
+    with scripted_server(models, count, engine={"seconds_per_pass": 0.002}) as server, ThreadPoolExecutor() as pool:
+        streams = list(pool.map(lambda content: streamed(server, chat_body(content)), "ab"))
+    assert ["".join(deltas(chunks)) for chunks in streams] == [count, count]
+
+
+def test_a_full_queue_is_a_429_with_retry_after(server):
+    with unread_request(server, chat_body()):
+        wait_for_load(server, 1)
+        with unread_request(server, chat_body()):
+            wait_for_load(server, 1, waiting=1)
+            response = server.http.post(CHAT, json=chat_body(stream=True))
+    assert "--max-queue" in refusal(response, 429)["message"]
+    assert response.headers["retry-after"] == "1"
+
+
+@pytest.mark.parametrize("limit", [{"timeout": 0.5}, {"max_unread_events": 200}], ids=str)
+def test_a_client_that_stops_reading_loses_its_slot(models, limit):
+    engine = {"parallel": 1, "ctx_size": 32768, "spec_type": "none", "seconds_per_pass": 0.0005}
+    # Long chunks fill the kernel's buffers soon.
+    with scripted_server(models, ENDLESS, engine=engine, alias="m" * 20_000, **limit) as server:
+        with unread_request(server, chat_body(stream=True, return_sources=True), receive_buffer=4096):
+            wait_until(lambda: server.prompts)
+            assert text_of(chat(server, max_tokens=2)) == "zz"
+        assert server.service.engine.totals.passes < len(ENDLESS) / 2
+
+
+@pytest.mark.parametrize(("sent", "answer"), [(0, b""), (20, b""), (-5, b"HTTP/1.1 408")])
+def test_a_client_that_stops_sending_is_dropped(models, sent, answer):
+    with scripted_server(models, timeout=0.3) as server, connect(server) as connection:
+        connection.sendall(raw_request(chat_body())[:sent])
+        assert connection.makefile("rb").read()[:12] == answer

@@ -1,0 +1,143 @@
+"""The default limits, just below and far above, in a process whose memory is capped. Linux only."""
+
+import json
+import re
+import time
+import tracemalloc
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+
+from server.settings import ServerSettings
+from tests.support.exchanges import CHAT, chat, chat_body, ok, user
+from tests.support.oversized import BODIES
+from tests.support.scripted import scripted_engine
+from tests.support.servers import process, running
+
+pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="caps and measures memory through /proc")
+
+DEFAULTS = ServerSettings()
+MIB = 1 << 20
+# What one request may cost the server, in CPU seconds and in bytes above what it held before.
+MOST_SECONDS, MOST_BYTES = 5, 512 * MIB
+# Far above: ten times, which for most is still a body that the server will read.
+FAR = 10
+FILL = DEFAULTS.max_body_bytes - 1000
+
+
+@pytest.fixture(scope="module")
+def server(models):
+    with process("-m", models / "llama.gguf", "-c", 2048, env={"MALLOC_ARENA_MAX": "2"}) as server:
+        chat(server, max_tokens=1, response_format={"type": "json_object"})
+        child = psutil.Process(server.process.pid)
+        child.rlimit(psutil.RLIMIT_AS, (child.memory_info().vms + 2048 * MIB,) * 2)
+        yield server
+
+
+@contextmanager
+def bounded(server, label):
+    child, folder = psutil.Process(server.process.pid), Path(f"/proc/{server.process.pid}")
+    # This resets the peak.
+    (folder / "clear_refs").write_text("5")
+    resident, spent = child.memory_info().rss, sum(child.cpu_times()[:2])
+    yield
+    seconds = sum(child.cpu_times()[:2]) - spent
+    grown = 1024 * int(re.search(r"VmHWM:\s+(\d+)", (folder / "status").read_text())[1]) - resident
+    print(f"\n{label}: {seconds:.2f} s of CPU, {grown / MIB:.0f} MiB", end="")
+    assert seconds < MOST_SECONDS
+    assert grown < MOST_BYTES
+    ok(server.http.get("/health"))
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_a_request_at_a_limit_is_served_or_merely_overflows(server, name):
+    with bounded(server, f"{name} at the limit"):
+        response = server.http.post(CHAT, content=BODIES[name](getattr(DEFAULTS, name)))
+    assert response.status_code == 200 or response.json()["error"]["code"] == "context_length_exceeded", response.text
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_a_request_far_above_a_limit_is_refused_by_name(server, name):
+    with bounded(server, f"{name} far above"):
+        response = server.http.post(CHAT, content=BODIES[name](FAR * getattr(DEFAULTS, name)))
+    # A schema that deep is also too deep as JSON.
+    flag = "--max-json-depth" if name == "max_schema_depth" else f"--{name.replace('_', '-')}"
+    assert response.status_code in (400, 413)
+    assert flag in response.json()["error"]["message"]
+
+
+def repeated(opening, unit, closing="", count=None):
+    return lambda: (opening + unit * (count or FILL // len(unit.encode())) + closing).encode()
+
+
+MANY = DEFAULTS.max_json_values - 100
+SAID = '{"max_tokens": 1, "messages": [{"role": "user", "content": '
+HOSTILE = {
+    "open brackets": (CHAT, repeated("", "[")),
+    "close brackets": (CHAT, repeated("", "]")),
+    "quotes": (CHAT, repeated("", '"')),
+    "empty lists": (CHAT, repeated('{"a": [', "[],", "0]}")),
+    "one huge number": (CHAT, repeated('{"seed": ', "9", "}")),
+    "one huge word": (CHAT, repeated(SAID + '"', "a", '"}]}')),
+    "backslashes": (CHAT, repeated(SAID + '"', "\\\\", '"}]}')),
+    "lone surrogates": (CHAT, repeated(SAID + '"', "\\ud83d", '"}]}')),
+    "wrong parts": (CHAT, repeated(SAID + "[", "1,", "1]}]}", MANY)),
+    "images": (CHAT, repeated(SAID + "[", '{"type": "image"},', '""]}]}', MANY // 2)),
+    "wrong biases": (CHAT, lambda: json.dumps(chat_body(logit_bias=dict.fromkeys(range(MANY), "x"))).encode()),
+    "a huge prediction": (CHAT, repeated(SAID + '"a"}], "prediction": {"content": "', "a", '"}}')),
+    "huge reasoning": (CHAT, repeated(SAID + '"a"}, {"role": "assistant", "reasoning": "', "a", '"}]}')),
+    "a huge description": (
+        CHAT,
+        repeated(SAID + '"a"}], "tools": [{"function": {"name": "f", "description": "', "a", '"}}]}'),
+    ),
+    "many prompts": ("/v1/completions", repeated('{"prompt": [', '"a",', '"a"]}', MANY)),
+    "many token ids": ("/v1/completions", repeated('{"prompt": [', "1,", "1]}", MANY)),
+    "text to tokenize": ("/tokenize", repeated('{"content": "', "a", '"}')),
+    "text to count": ("/v1/messages/count_tokens", repeated(SAID + '"', "a", '"}]}')),
+    "wrong blocks": ("/v1/messages", repeated(SAID + "[", "1,", "1]}]}", MANY)),
+    "wrong items": ("/v1/responses", repeated('{"input": [{"role": "user", "content": [', "1,", "1]}]}", MANY)),
+}
+
+
+@pytest.mark.parametrize("name", HOSTILE)
+def test_the_worst_body_within_the_size_limit_is_cheap(server, name):
+    path, body = HOSTILE[name]
+    logged = len(server.log)
+    with bounded(server, name):
+        assert server.http.post(path, content=body()).status_code < 500
+    assert len(server.log) - logged < 2000
+
+
+def agent_request(scale):
+    """At scale 1, a usual one: 20 tools and 100 messages."""
+    schema = {"type": "object", "properties": {"path": {"type": "string"}, "line": {"type": "integer"}}}
+    functions = [{"name": f"t{i}", "description": f"Tool {i}. " * 20, "parameters": schema} for i in range(20 * scale)]
+    messages = []
+    for turn in range(50 * scale):
+        messages += [user(f"Line {turn} of file {scale}.\n" * 10), {"role": "assistant", "content": f"Read {turn}."}]
+    tools = [{"type": "function", "function": function} for function in functions]
+    return {"messages": [*messages, user("Go on.")], "tools": tools, "max_tokens": 8}
+
+
+def test_ten_times_the_request_costs_about_ten_times(smollm):
+    def cost(scale):
+        """Outside the model, which is scripted. A server of its own, so that nothing is cached."""
+        data = json.dumps(agent_request(scale)).encode()
+        figures = []
+        for traced in (False, True):
+            with running(scripted_engine(smollm, lambda prompt: "Done.", ctx_size=200_000)) as server:
+                chat(server, tools=[{"function": {"name": "warm"}}])
+                if traced:
+                    tracemalloc.start()
+                began = time.process_time()
+                ok(server.http.post(CHAT, content=data))
+                figures.append(tracemalloc.get_traced_memory()[1] if traced else time.process_time() - began)
+                tracemalloc.stop()
+        return figures
+
+    (seconds, peak), (more_seconds, more_peak) = cost(1), cost(10)
+    print(f"\nCPU {seconds:.3f} s to {more_seconds:.3f} s; Python's peak {peak / MIB:.1f} to {more_peak / MIB:.1f} MiB")
+    assert more_seconds < 15 * seconds
+    assert more_peak < 15 * peak
