@@ -29,24 +29,29 @@ def _size(default: int, help: str) -> int:
 
 
 class SpeculationSettings(Settings):
-    spec_type: str = setting("auto", f"Drafters to use, separated by commas: {', '.join(TYPES)}")
-    spec_default: bool = setting(False, "Add ngram-mod to --spec-type, as llama-server does")
+    """Speculation"""
+
+    spec_type: tuple[str, ...] = setting(("auto",), f"Drafters to use, separated by commas: {', '.join(TYPES)}")
     spec_policy: Literal["priced", "fixed"] = setting(
         "priced", "priced: measure what a pass costs, and draft only what pays. fixed: draft as the flags say"
     )
 
-    spec_draft_n_max: int = setting(3, "Most tokens that a model drafter drafts", ge=0, le=1024)
-    spec_draft_n_min: int = setting(0, "A model drafter's shorter drafts are dropped", ge=0, le=1024)
+    spec_draft_n_max: int = setting(
+        3, "Most tokens that a model drafter drafts", flags=("--draft-max", "--draft", "--draft-n"), ge=0, le=1024
+    )
+    spec_draft_n_min: int = setting(
+        0, "A model drafter's shorter drafts are dropped", flags=("--draft-min", "--draft-n-min"), ge=0, le=1024
+    )
     spec_draft_p_min: float = setting(
         0.0, "A model drafter stops at a token less probable than this", flags=("--draft-p-min",), ge=0, le=1
     )
 
     spec_lookup_n_max: int = setting(63, "Most tokens that lookup, prediction and grammar draft", ge=0, le=1024)
     spec_lookup_p_min: float = setting(
-        0.4, "Under the fixed policy, lookup stops where its draft is less likely than this", ge=0, le=1
+        0.4, "Under the fixed policy, lookup and prediction stop where a draft is less likely than this", ge=0, le=1
     )
-    spec_lookup_history: int = setting(
-        262_144, "Tokens of earlier requests that lookup keeps to draft from, over all cache scopes", ge=0
+    spec_lookup_ram: int = setting(
+        128, "MiB that lookup may keep of finished requests, to draft from their replies. 0 keeps none", ge=0
     )
 
     spec_ngram_mod_n_match: int = _size(24, "Tokens that ngram-mod looks up")
@@ -63,40 +68,39 @@ class SpeculationSettings(Settings):
     spec_ngram_map_k4v_size_m: int = _size(48, "Longest draft for ngram-map-k4v")
     spec_ngram_map_k4v_min_hits: int = setting(1, "Accepted, and has no effect", ge=1)
 
-    @field_validator("spec_type", mode="before")
+    @field_validator("spec_type")
     @classmethod
-    def _known_types(cls, value: object) -> str:
-        text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-        names = text.lower().replace("_", "-").replace(",", " ").split()
-        for name in names or [text]:
+    def _known_types(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        names = " ".join(given).lower().replace("_", "-").split()
+        for name in names or [""]:
             if name not in TYPES:
                 problem = "is not supported" if name in _UNSUPPORTED_TYPES else "is not a drafter"
                 raise ValueError(f"{name!r} {problem}; choose from {', '.join(TYPES)}")
         # As in llama-server, `none` anywhere in the list wins.
-        return "none" if "none" in names else ",".join(dict.fromkeys(names))
-
-    @property
-    def spec_types(self) -> tuple[str, ...]:
-        return (*self.spec_type.split(","), *(["ngram-mod"] if self.spec_default else []))
+        return ("none",) if "none" in names else tuple(dict.fromkeys(names))
 
     @property
     def lookup_aliases(self) -> list[str]:
-        return [name for name in LOOKUP_ALIASES if name in self.spec_types]
+        return [name for name in LOOKUP_ALIASES if name in self.spec_type]
 
     def wants(self, drafter: str) -> bool | None:
         """Whether a drafter was asked for. None leaves a model drafter to whether there is a model for it."""
-        if drafter in self.spec_types or (drafter == "lookup" and self.lookup_aliases):
+        if drafter in self.spec_type or (drafter == "lookup" and self.lookup_aliases):
             return True
-        if "auto" not in self.spec_types:
+        if "auto" not in self.spec_type:
             return False
         return None if drafter in MODEL_TYPES else drafter != "ngram-mod"
+
+    @property
+    def least_text_chance(self) -> float:
+        return self.spec_lookup_p_min if self.spec_policy == "fixed" else 0.0
 
     @property
     def lookup_limits(self) -> LookupLimits:
         """An alias's sizes bind when they are given, or under the fixed policy. Else the price decides."""
         fixed = self.spec_policy == "fixed"
-        own = LookupLimits(1, self.spec_lookup_n_max, self.spec_lookup_p_min if fixed else 0.0)
-        if not self.lookup_aliases or "lookup" in self.spec_types:
+        own = LookupLimits(1, self.spec_lookup_n_max, self.least_text_chance)
+        if not self.lookup_aliases or "lookup" in self.spec_type:
             return own
         alias = self.lookup_aliases[0]
         if alias == "ngram-cache":

@@ -1,63 +1,166 @@
-"""Drafts only what pays at the measured price of a pass."""
+"""Drafts only what pays: weighs the chance of each guess against the measured price of its row."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from speculative.decoder import Logits
-from speculative.drafters.base import Guess
-from speculative.policy.base import Clock, Draft, PassShape, Round
+from speculative.drafters.base import Drafter, Guess, ModelDrafter
+from speculative.policy.acceptance import Acceptance
+from speculative.policy.accounts import ModelAccount, TextAccount
+from speculative.policy.base import Clock, Draft, Opening, PassShape, Round
+from speculative.policy.calibration import time_passes
+from speculative.policy.prices import PriceCurve, Seconds
+from speculative.policy.sharing import Layout, Step, layout_of
+from speculative.policy.worth import Outlook, Terms, outlook
+from speculative.prefix import common_prefix
 from speculative.sequence import Sequence
 from speculative.target import Traits
 
+# Beside a long chunk of a prompt, a draft's rows cost what they would beside one of this length.
+_LONG_CHUNK = 64
+_REPORTED_ROWS = (*range(1, 17), 24, 32, 48, 64, 128)
+
+
+@dataclass(frozen=True)
+class _Proposal:
+    drafter: Drafter
+    asked: int
+    guesses: list[Guess]
+    tokens: list[int]
+    chances: list[float]
+    outlook: Outlook
+    saving: float
+
 
 class PricedPolicy:
-    def __init__(self, traits: Traits, clock: Clock) -> None:
+    def __init__(self, traits: Traits, clock: Clock, longest_draft: int, model_n_min: int = 0) -> None:
         self._traits = traits
-        self._prices = {1: 1.0, 64: 16.0}
-        self._counts: dict[tuple[str, Hashable], tuple[float, float]] = {}
-        self._proposals: dict[int, list[tuple[str, list[Guess]]]] = {}
+        self._clock = clock
+        self._longest = longest_draft
+        self._model_n_min = model_n_min
+        self._layout = layout_of(traits)
+        self._curve = PriceCurve(traits.n_outputs + traits.n_seq + _LONG_CHUNK + 4)
+        self._acceptance = Acceptance()
+        self._text_accounts: dict[str, TextAccount] = {}
+        self._model_accounts: dict[str, ModelAccount] = {}
+        self._unscored: dict[int, list[_Proposal]] = {}
+        self._uneven = False
+        self._depth = 0
 
     def calibrate(self, measure: Callable[[int], float]) -> None:
-        self._prices = {rows: measure(rows) for rows in (1, 2, 4, 8) if rows <= self._traits.n_outputs}
-        self._prices[64] = 6 * self._prices[max(self._prices)]
+        traits = self._traits
+        most_rows = min(traits.n_outputs, traits.n_ctx_seq, traits.n_batch, traits.n_seq * (self._longest + 1))
+        self._curve.calibrate(time_passes(measure, most_rows))
 
     def choose(self, round: Round) -> list[Draft]:
-        known = sorted(self._prices)
-        curve = np.interp(np.arange(1026), known, [self._prices[rows] for rows in known])
-        drafts, spare = [], round.spare_rows
-        for opening in round.openings:
-            limit = min(opening.limit, opening.free_undo, spare)
-            asked = [(d.name, round.propose(d, opening.sequence, limit)) for d in opening.drafters if limit > 0]
-            self._proposals[opening.sequence.id] = asked
-            best, best_rate = Draft(), 1 / curve[1]
-            for source, guesses in asked:
-                chance = expected = 1.0
-                for length, guess in enumerate(guesses, 1):
-                    kept, tried = self._counts.get((source, guess.kind), (0, 0))
-                    chance *= (kept + 4 * guess.prior) / (tried + 4)
-                    expected += chance
-                    if expected / curve[length + 1] > best_rate:
-                        best = Draft(source, tuple(g.token for g in guesses[:length]))
-                        best_rate = expected / curve[length + 1]
-            drafts.append(best)
-            spare -= len(best.tokens)
-        return drafts
+        count = len(round.openings)
+        if not count:
+            return []
+        prices = self._curve.hopeful(count, sum(opening.sequence.evaluated for opening in round.openings))
+        other_rows = min(round.other_rows, _LONG_CHUNK + round.other_rows % 4)
+        step = Step(self._layout, prices, count, other_rows, round.spare_rows)
+        share = step.share(min(self._longest, round.spare_rows))
+
+        proposals = [self._gather(round, opening, share) for opening in round.openings]
+        best = [max(each, key=lambda proposal: proposal.saving, default=None) for each in proposals]
+        lengths = step.lengths([_worth(proposal) for proposal in best])
+        self._uneven = self._layout is Layout.MICRO_BATCHES and len(set(lengths)) > 1
+        return [_draft(*each) for each in zip(best, lengths, proposals, strict=True)]
 
     def passed(self, shape: PassShape, seconds: float) -> None:
-        if shape.rows == shape.outputs:
-            self._prices[shape.rows] = 0.8 * self._prices.get(shape.rows, seconds) + 0.2 * seconds
+        # Rows with no logits, and passes that llama.cpp splits, have other prices than the curve's.
+        if shape.rows == shape.outputs and not self._uneven:
+            self._curve.observe(shape, seconds)
+            self._depth = shape.depth
+        self._uneven = False
 
     def emitted(self, sequence: Sequence, sent: Draft, tokens: tuple[int, ...], logits: Logits) -> None:
-        for source, guesses in self._proposals.pop(sequence.id, []):
-            for guess, token in zip(guesses, tokens, strict=False):
-                kept, tried = self._counts.get((source, guess.kind), (0, 0))
-                self._counts[source, guess.kind] = (kept + (guess.token == token), tried + 1)
-                if guess.token != token:
-                    break
+        for proposal in self._unscored.pop(sequence.id, []):
+            source = proposal.drafter.name
+            right = self._acceptance.score(sequence.id, source, proposal.guesses, tokens)
+            if account := self._model_accounts.get(source):
+                account.scored(right, fell_short=right < min(proposal.asked, len(tokens)))
 
     def forget(self, sequence: Sequence) -> None:
-        self._proposals.pop(sequence.id, None)
+        self._unscored.pop(sequence.id, None)
+        self._acceptance.forget(sequence.id)
 
     def prices(self) -> Mapping[int, float]:
-        return dict(self._prices)
+        seconds = self._curve.expected(depth=self._depth)
+        most_rows = self._traits.n_outputs if self._curve.known else 0
+        return {rows: float(seconds[rows]) for rows in _REPORTED_ROWS if rows <= most_rows}
+
+    def _gather(self, round: Round, opening: Opening, share: Seconds) -> list[_Proposal]:
+        """Ask the drafters that are worth their time. Models come last: text may leave them nothing to add."""
+        terms = Terms(share[: opening.limit + 1], opening.free_undo)
+        most = len(terms.passes) - 1
+        proposals = self._unscored[opening.sequence.id] = []
+        for drafter in sorted(opening.drafters, key=lambda drafter: isinstance(drafter, ModelDrafter)) if most else ():
+            if isinstance(drafter, ModelDrafter):
+                self._ask_model(round, opening.sequence, drafter, terms, proposals)
+            else:
+                self._ask_text(round, opening.sequence, drafter, terms, proposals)
+        return [proposal for proposal in proposals if proposal.tokens]
+
+    def _ask_text(
+        self, round: Round, sequence: Sequence, drafter: Drafter, terms: Terms, proposals: list[_Proposal]
+    ) -> None:
+        account = self._text_accounts.get(drafter.name) or self._text_accounts.setdefault(drafter.name, TextAccount())
+        if not account.should_run(terms):
+            return
+        limit = len(terms.passes) - 1
+        started = self._clock()
+        if guesses := round.propose(drafter, sequence, limit):
+            proposals.append(self._appraise(sequence, drafter, limit, guesses, terms, proposals))
+        account.timed(self._clock() - started)
+        account.offered(proposals[-1].saving if guesses else 0.0)
+
+    def _ask_model(
+        self, round: Round, sequence: Sequence, drafter: ModelDrafter, terms: Terms, proposals: list[_Proposal]
+    ) -> None:
+        account = self._model_accounts.setdefault(drafter.name, ModelAccount(self._model_n_min))
+        rival = min((float(each.outlook.token_cost(terms).min()) for each in proposals), default=terms.passes[0])
+        if limit := account.limit(min(len(terms.passes) - 1, drafter.n_max), terms, rival):
+            started = self._clock()
+            guesses = round.propose(drafter, sequence, limit)
+            # One that stopped early also made the token that it left out.
+            account.timed((self._clock() - started) / min(limit, max(len(guesses) + 1, self._model_n_min)))
+            proposals.append(self._appraise(sequence, drafter, limit, guesses, terms, proposals, account.seconds))
+
+    def _appraise(
+        self,
+        sequence: Sequence,
+        drafter: Drafter,
+        asked: int,
+        guesses: list[Guess],
+        terms: Terms,
+        earlier: list[_Proposal],
+        redrafting: float = 0.0,
+    ) -> _Proposal:
+        tokens = [guess.token for guess in guesses]
+        chances = self._acceptance.chances(sequence.id, drafter.name, guesses)
+        for other in earlier:
+            # A token is at least as likely as the surer of two drafters says.
+            agreed = common_prefix(tokens, other.tokens)
+            chances[:agreed] = map(max, chances[:agreed], other.chances)
+        prospect = outlook(chances, terms, redrafting)
+        return _Proposal(drafter, asked, guesses, tokens, chances, prospect, prospect.saving(terms))
+
+
+def _worth(proposal: _Proposal | None) -> Seconds:
+    if proposal is None:
+        return np.zeros(1)
+    # Padding can reach a cheaper size, or the other sequences' length. A model drafter's flags bound its drafts.
+    longest = proposal.drafter.n_max if isinstance(proposal.drafter, ModelDrafter) else len(proposal.outlook.worth)
+    return proposal.outlook.worth[: longest + 1]
+
+
+def _draft(best: _Proposal | None, length: int, proposals: list[_Proposal]) -> Draft:
+    if best is None or not length:
+        return Draft()
+    tokens = best.tokens[:length]
+    # The credit goes to the first drafter that proposed all of it.
+    source = next(each.drafter.name for each in proposals if each.tokens[: len(tokens)] == tokens)
+    return Draft(source, (*tokens, *tokens[-1:] * (length - len(tokens))))

@@ -11,4 +11,4 @@ def make_policy(settings: SpeculationSettings, traits: Traits, clock: Clock) -> 
     # With nothing to draft there is nothing to price, and no reason to spend start-up time on calibration.
     if settings.spec_policy == "fixed" or settings.longest_draft == 0:
         return FixedPolicy()
-    return PricedPolicy(traits, clock)
+    return PricedPolicy(traits, clock, settings.longest_draft, settings.spec_draft_n_min)

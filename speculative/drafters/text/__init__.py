@@ -1,0 +1,1 @@
+"""The parts that `lookup` and `prediction` are made of."""

@@ -1,0 +1,90 @@
+"""Between tokens and their text."""
+
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from speculative.llama.vocabulary import Vocabulary
+
+# Every byte of a character beyond ASCII counts as a letter.
+LETTER = rb"[\w\x80-\xff]"
+# Enough of the text before a place for the tokenizer to split the text after it as usual.
+_CONTEXT_BYTES = 24
+
+
+class Role(IntEnum):
+    """A token's part in the text. Copies seldom stop inside a word, and often where a line starts."""
+
+    INSIDE_WORD = 0
+    WORD = 1
+    DIGIT = 2
+    PUNCTUATION = 3
+    SPACE = 4
+    LINE_START = 5
+
+
+def is_letter(byte: bytes) -> bool:
+    return byte.isalnum() or byte == b"_" or byte >= b"\x80"
+
+
+class Spelling:
+    def __init__(self, vocabulary: "Vocabulary") -> None:
+        self._vocabulary = vocabulary
+        self.end_tokens = vocabulary.end_tokens
+        self._twins: dict[int, int | None] = {}
+        # For each token met: its role after each kind of ending, and its own kind of ending.
+        self._shapes: dict[int, tuple[tuple[int, int, int], int]] = {}
+
+    def text(self, tokens: Iterable[int]) -> bytes:
+        return b"".join(map(self._vocabulary.piece, tokens))
+
+    def lines(self, tokens: Iterable[int]) -> bytes:
+        """The text, with a line break for each end token: a template puts one straight after a message's last word."""
+        return b"".join([b"\n" if token in self.end_tokens else self._vocabulary.piece(token) for token in tokens])
+
+    def twin(self, token: int) -> int | None:
+        """The same letters with a space before them if it has none, and without if it has one."""
+        if token not in self._twins:
+            piece = self._vocabulary.piece(token)
+            other = self.tokens_after(b"\x01", piece[1:] if piece[:1] == b" " else b" " + piece)
+            self._twins[token] = other[0] if len(other) == 1 and is_letter(piece[-1:]) else None
+        return self._twins[token]
+
+    def tokens(self, text: bytes) -> list[int]:
+        return self._vocabulary.tokenize(text.decode(errors="ignore"), parse_special=True)
+
+    def tokens_after(self, before: bytes, text: bytes) -> list[int]:
+        """How a model that has written `before` would spell `text`. Tokenizers treat the start of a text apart."""
+        text = text.decode(errors="ignore").encode()
+        # If a token straddles the two, the second context forces a split.
+        for context in (before[-_CONTEXT_BYTES:], b"\x01"):
+            tokens = self.tokens(context + text)
+            start, missing = len(tokens), len(text)
+            while start and missing > 0:
+                start -= 1
+                missing -= len(self._vocabulary.piece(tokens[start]))
+            if not missing:
+                return tokens[start:]
+        return []
+
+    def role(self, previous: int, token: int) -> int:
+        try:
+            return self._shapes[token][0][self._shapes[previous][1]]
+        except KeyError:
+            self._shapes.update((each, _shape(self._vocabulary.piece(each))) for each in (previous, token))
+            return self.role(previous, token)
+
+
+_IN_WORD, _BETWEEN_WORDS, _NEW_LINE = range(3)
+
+
+def _shape(piece: bytes) -> tuple[tuple[int, int, int], int]:
+    first = piece.lstrip()[:1]
+    if not first:
+        return (Role.SPACE, Role.SPACE, Role.SPACE), _NEW_LINE if b"\n" in piece or len(piece) > 1 else _BETWEEN_WORDS
+    role = Role.DIGIT if first.isdigit() else Role.WORD if is_letter(first) else Role.PUNCTUATION
+    continued = Role.INSIDE_WORD if role is Role.WORD and is_letter(piece[:1]) else role
+    last = piece[-1:]
+    ending = _NEW_LINE if last == b"\n" else _IN_WORD if is_letter(last) or last == b"\\" else _BETWEEN_WORDS
+    return (continued, role, Role.LINE_START), ending

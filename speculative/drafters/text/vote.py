@@ -1,0 +1,91 @@
+"""From the places that match to one draft: they vote on each token, and those that lose drop out."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+from speculative.drafters.base import Guess
+from speculative.drafters.text.spelling import Spelling
+
+# A match twice as long has 2 ** LENGTH_POWER times the vote.
+LENGTH_POWER = 2.0
+# No price makes a token worth sending if the draft is this unlikely to get so far.
+_HOPELESS = 0.004
+_LENGTH_GRADES = [round(2 * math.log2(1 + length)) for length in range(128)]
+_SHARES = (0.35, 0.5, 0.7, 0.85, 0.95, 0.9999)
+
+# The log-odds that a guess is kept, before the policy has learnt anything.
+_BASE, _BY_LENGTH, _BY_RUN, _BY_SHARE, _BY_SUPPORT = -3.0, 0.3, 0.1, 0.35, 0.2
+_BY_ROLE = (1.0, -0.3, -0.3, 0.2, 0.2, -0.5)
+_BY_ORIGIN = (0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
+
+Kind = tuple[int, int, int, int, int, int]
+
+
+@dataclass(slots=True)
+class Candidate:
+    tokens: list[int]
+    origin: int
+    # Tokens before it that match exactly; and that were copied on the way there, edits aside.
+    length: int
+    run: int
+    # The logarithm of its vote, apart from what its length gives.
+    merit: float
+
+
+def vote(
+    candidates: list[Candidate], previous: int, limit: int, least_chance: float, spelling: Spelling
+) -> list[Guess]:
+    guesses: list[Guess] = []
+    chance = 1.0
+    while len(guesses) < limit:
+        place = len(guesses)
+        candidates = [each for each in candidates if len(each.tokens) > place]
+        if not candidates:
+            break
+        candidates, share = _winners(candidates, place)
+        leader = candidates[0]
+        length, run = max([each.length for each in candidates]), max([each.run for each in candidates])
+        support = min(3, len(candidates).bit_length() - 1)
+        for token in leader.tokens[place : _agree_until(candidates, place + 1, limit)]:
+            # An end token needs no row: it is sampled from the one before.
+            if token in spelling.end_tokens:
+                return guesses
+            grades = _LENGTH_GRADES[min(127, length + place)], _LENGTH_GRADES[min(127, run + place)]
+            kind = (*grades, share, support, spelling.role(previous, token), leader.origin)
+            guess = Guess(token, kind, prior(kind))
+            chance *= guess.prior
+            if chance < least_chance or (chance < _HOPELESS and place >= 3):
+                return guesses
+            guesses.append(guess)
+            previous, share, place = token, len(_SHARES), place + 1
+    return guesses
+
+
+@cache
+def prior(kind: Kind) -> float:
+    length, run, share, support, role, origin = kind
+    odds = _BASE + _BY_LENGTH * length + _BY_RUN * run + _BY_SHARE * share + _BY_SUPPORT * support
+    return 1 / (1 + math.exp(-odds - _BY_ROLE[role] - _BY_ORIGIN[origin]))
+
+
+def _winners(candidates: list[Candidate], place: int) -> tuple[list[Candidate], int]:
+    """Those that have the token with the most votes, strongest first, and the grade of their share."""
+    weights = [math.exp(each.merit) * (1 + each.length + place) ** LENGTH_POWER for each in candidates]
+    totals: dict[int, float] = {}
+    for each, weight in zip(candidates, weights, strict=True):
+        totals[each.tokens[place]] = totals.get(each.tokens[place], 0.0) + weight
+    token = max(totals, key=totals.__getitem__)
+    share = totals[token] / sum(weights)
+    ranked = sorted(range(len(weights)), key=weights.__getitem__, reverse=True)
+    return [candidates[at] for at in ranked if candidates[at].tokens[place] == token], sum(share > s for s in _SHARES)
+
+
+def _agree_until(candidates: list[Candidate], start: int, limit: int) -> int:
+    tokens = candidates[0].tokens
+    end = min(limit, len(tokens))
+    for other in candidates[1:]:
+        if other.tokens[start:end] != tokens[start:end]:
+            end = min(end, len(other.tokens))
+            end = next((at for at in range(start, end) if other.tokens[at] != tokens[at]), end)
+    return end

@@ -1,0 +1,78 @@
+"""Whether a drafter is worth its own time, and for one with a model, how far to let it go."""
+
+from collections import deque
+
+import numpy as np
+
+from speculative.policy.worth import Terms, outlook
+
+# A drafter that does not pay may still take this share of the passes' time, so that it is noticed when it does.
+_ALLOWANCE = 0.015
+_TRIAL_ROUNDS = 32
+# The weight of the newest round in a running mean.
+_RECENT = 0.03
+
+
+class Account:
+    def __init__(self) -> None:
+        self._timings: deque[float] = deque(maxlen=7)
+        self._allowance = 0.0
+
+    @property
+    def seconds(self) -> float:
+        """The usual cost of a unit of its work. A lower median, because first calls are slow."""
+        return sorted(self._timings)[(len(self._timings) - 1) // 2] if self._timings else 0.0
+
+    def timed(self, seconds: float) -> None:
+        self._timings.append(seconds)
+
+    def _retry(self, cost: float, pass_seconds: float) -> bool:
+        self._allowance += _ALLOWANCE * pass_seconds
+        if self._allowance < cost:
+            return False
+        self._allowance = min(self._allowance - cost, cost)
+        return True
+
+
+class TextAccount(Account):
+    """A proposal costs about the same at any length."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._rounds = 0
+        self._saving = 0.0
+
+    def should_run(self, terms: Terms) -> bool:
+        pays = self._rounds < _TRIAL_ROUNDS or self._saving >= self.seconds
+        return pays or self._retry(self.seconds, terms.passes[0])
+
+    def offered(self, saving: float) -> None:
+        self._rounds += 1
+        self._saving += _RECENT * (saving - self._saving)
+
+
+class ModelAccount(Account):
+    """Each token costs a pass of the drafter's model, so the length is chosen before it is asked."""
+
+    def __init__(self, n_min: int) -> None:
+        super().__init__()
+        # It drops shorter drafts.
+        self._shortest = max(1, n_min)
+        self._right, self._tried = 3.2, 4.0
+
+    def limit(self, most: int, terms: Terms, rival_token_cost: float) -> int:
+        """How many tokens to ask for. `rival_token_cost` is the seconds a token by the best proposal in hand."""
+        if most < self._shortest:
+            return 0
+        terms = Terms(terms.passes[: most + 1], terms.free_undo)
+        typical = outlook([self._right / self._tried] * most, terms)
+        costs = typical.token_cost(terms) + self.seconds * np.arange(most + 1) / typical.tokens
+        best = self._shortest + int(costs[self._shortest :].argmin())
+        if costs[best] < rival_token_cost:
+            return best
+        # A retry is scored without being sent, so it costs only the drafter's time.
+        return self._shortest if self._retry(self.seconds * self._shortest, terms.passes[0]) else 0
+
+    def scored(self, right: int, fell_short: bool) -> None:
+        self._right += right - _RECENT * self._right
+        self._tried += right + fell_short - _RECENT * self._tried

@@ -1,0 +1,92 @@
+"""What it is worth to send the first n tokens of a proposal.
+
+However a proposal is cut up, the reply comes to the same place: just past the proposal's first wrong token. So the
+best length is the first step of the cheapest way there, which is a shortest path. Unlike the best tokens per second
+of one pass, this sees that a doubtful token before a safe run is better tested alone.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from speculative.policy.prices import Seconds
+
+# A replay also yields a token, but without a draft. This much of a plain pass is credited for it.
+_REPLAY_CREDIT = 0.7
+# Saving a checkpoint, as a share of a plain pass.
+_CHECKPOINT = 0.03
+_MOST_PASSES_AHEAD = 12
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What one sequence pays. Each array is indexed by the draft's length."""
+
+    # Its share of a pass. Item 0 is a plain pass, and so what a token costs without drafts.
+    passes: Seconds
+    # The longest draft that is undone with no replay.
+    free_undo: int
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """By the draft's length, from 0."""
+
+    # Seconds of later passes that are spared, less the expected replay. Only differences mean anything.
+    worth: Seconds
+    # Tokens expected of this pass.
+    tokens: Seconds
+    # The expected replay alone.
+    replay: Seconds
+
+    def saving(self, terms: Terms) -> float:
+        """The seconds that this pass saves on plain ones, at the length that is best for the sequence alone."""
+        length = int((self.worth - terms.passes).argmax())
+        return float(self.tokens[length] * terms.passes[0] - terms.passes[length] - self.replay[length])
+
+    def token_cost(self, terms: Terms) -> Seconds:
+        """Seconds for each token of this pass."""
+        cost: Seconds = (terms.passes + self.replay) / self.tokens
+        return cost
+
+
+def outlook(chances: list[float], terms: Terms, redrafting: float = 0.0) -> Outlook:
+    """Lengths beyond the chances are padding. `redrafting` is the seconds to propose a token again in a later pass."""
+    places, lengths = len(chances) + 1, len(terms.passes)
+    # reach[i]: the chance that the first i tokens are right.
+    reach = np.zeros(places + lengths)
+    reach[:places] = np.cumprod([1.0, *chances])
+    replay = _replays(_windows(reach, places, lengths), terms)
+    later_passes = terms.passes + redrafting * np.arange(lengths) if redrafting else terms.passes
+    costs = reach[:places, None] * later_passes + replay
+
+    # rest[i]: the expected cost of going on from i right tokens. Each round lets the plans take one draft more.
+    rest = np.cumsum(reach[::-1] * terms.passes[0])[::-1].copy()
+    after = _windows(rest[1:], places, lengths)
+    for _ in range(_MOST_PASSES_AHEAD):
+        better = (costs + after).min(axis=1)
+        settled = (rest[:places] - better).max() < 0.01 * terms.passes[0]
+        rest[:places] = better
+        if settled:
+            break
+    return Outlook(-after[0] - replay[0], np.cumsum(reach[:lengths]), replay[0])
+
+
+def _replays(reach: Seconds, terms: Terms) -> Seconds:
+    """The expected cost of a rejection, for a draft of each length (columns) from each place (rows)."""
+    if terms.free_undo >= len(terms.passes) - 1:
+        return np.zeros((1, len(terms.passes)))
+    # If draft token n is the first wrong one, the next pass has the n kept rows and the newest token.
+    replays = np.maximum(terms.passes[1:] - _REPLAY_CREDIT * terms.passes[0], 0)
+    costs = np.zeros(reach.shape)
+    costs[:, 1:] = np.cumsum((reach[:, :-1] - reach[:, 1:]) * replays, axis=1)
+    costs += reach[:, :1] * _CHECKPOINT * terms.passes[0]
+    costs[:, : terms.free_undo + 1] = 0
+    return costs
+
+
+def _windows(values: Seconds, count: int, width: int) -> Seconds:
+    """A view whose row i is `values[i : i + width]`."""
+    assert count + width - 1 <= len(values)
+    return as_strided(values, (count, width), values.strides * 2, writeable=False)
