@@ -1,0 +1,103 @@
+"""`forerun connect`: print a coding agent's configuration for the running server. It writes no file."""
+
+import argparse
+import os
+import sys
+from dataclasses import replace
+
+import httpx
+
+from server.api.settings import ApiSettings
+from server.cli.arguments import parse
+from server.cli.errors import CommandError, UsageError
+from server.cli.harnesses import HARNESSES, KEY_VARIABLE, PI_PROTOCOLS, Endpoint
+from speculative.options import Settings, setting
+
+# Each harness's own instructions and tools, in tokens, as measured with SmolLM2's vocabulary and rounded.
+_FIXED_PROMPTS = {"pi": 1500, "opencode": 7500, "codex": 8500, "claude-code": 20000, "aider": 1500}
+_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class ConnectSettings(Settings):
+    """Where the server is. These are the server's own flags and variables, so one environment serves both."""
+
+    host: str = setting(ApiSettings.model_fields["host"].default, "The server's host.")
+    port: int = setting(ApiSettings.model_fields["port"].default, "The server's port.", ge=0, le=65535)
+    api_key: tuple[str, ...] = setting((), "A key to ask with. It is never printed.", env="LLAMA_API_KEY", secret=True)
+
+
+def _extend(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("harness", choices=list(HARNESSES), type=str.lower)
+    parser.add_argument("--url", help="the server's address, in place of --host and --port")
+    parser.add_argument("--protocol", choices=list(PI_PROTOCOLS), help="for pi, which speaks all three (default: chat)")
+
+
+def main(argv: list[str]) -> int:
+    description = "Print a coding agent's configuration for the running server. Instructions go to stderr."
+    settings, arguments = parse(ConnectSettings, argv, prog="forerun connect", description=description, extend=_extend)
+    if arguments.protocol and arguments.harness != "pi":
+        raise UsageError(f"--protocol is for pi: {arguments.harness} speaks only one")
+    url = base_url(arguments.url) if arguments.url else _own_url(settings)
+    server = _ask(url, next(iter(settings.api_key), os.environ.get(KEY_VARIABLE, "").strip()))
+    setup = HARNESSES[arguments.harness](replace(server, protocol=arguments.protocol or "chat"))
+
+    _tell(f"{setup.placing}:\n")
+    print(setup.text, flush=True)
+    if setup.companion:
+        _tell("\nAlso merge this into {}:\n{}".format(*setup.companion))
+    if server.needs_key:
+        _tell(f"\nThe server needs a key: set {KEY_VARIABLE} to yours.")
+    if server.context - server.output < 2 * (fixed := _FIXED_PROMPTS[arguments.harness]):
+        _tell(
+            f"\nWarning: {arguments.harness}'s own prompt takes about {fixed} of the {server.context} tokens of "
+            "context. Start the server with a larger --ctx-size, or a model that has one."
+        )
+    _tell(f"\nThen run: {setup.command}")
+    return 0
+
+
+def base_url(text: str) -> str:
+    """An address as people paste it: with or without a scheme, a `/v1` or a last slash."""
+    text = text.strip().strip("\"'")
+    try:
+        url = httpx.URL(text if "://" in text else f"http://{text}")
+    except httpx.InvalidURL as error:
+        raise UsageError(f"{text} is not an address: {error}") from None
+    if url.scheme not in ("http", "https") or not url.host:
+        raise UsageError(f"{text} is not an http or https address")
+    path = url.path.rstrip("/").removesuffix("/v1")
+    return str(url.copy_with(host=_WILDCARDS.get(url.host, url.host), path=path, query=None, fragment=None))
+
+
+def _own_url(settings: ConnectSettings) -> str:
+    hosts = (host.strip().strip("[]") for host in settings.host.split(","))
+    host = next((host for host in hosts if not host.endswith(".sock")), None)
+    if host is None:
+        raise UsageError("harnesses need a TCP address, and --host names only a socket")
+    return base_url(f"[{host}]:{settings.port}" if ":" in host else f"{host}:{settings.port}")
+
+
+def _ask(url: str, key: str) -> Endpoint:
+    try:
+        with httpx.Client(base_url=url, timeout=30, trust_env=url.startswith("https")) as client:
+            reply = client.get("/v1/models")
+            needs_key = reply.status_code == 401
+            if needs_key and key:
+                reply = client.get("/v1/models", headers={b"authorization": b"Bearer " + key.encode()})
+    except httpx.HTTPError as error:
+        raise CommandError(f"no server answers at {url} ({error}): start `forerun serve`, or give --url") from None
+    if reply.status_code == 401:
+        raise CommandError(f"the server refused the key, or there is none: give --api-key, or set {KEY_VARIABLE}")
+    if reply.status_code == 503:
+        raise CommandError(f"the server at {url} is not ready: try again once it has loaded its model")
+    try:
+        if reply.is_error:
+            raise CommandError(f"the server at {url} refused: {reply.json()['error']['message']}")
+        model = reply.json()["data"][0]
+        return Endpoint(url, str(model["id"]), int(model["context_length"]), needs_key)
+    except (ValueError, LookupError, TypeError):
+        raise CommandError(f"{url} is not a Forerun server: /v1/models names no model and context") from None
+
+
+def _tell(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
