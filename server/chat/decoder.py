@@ -1,47 +1,71 @@
 """Picks a reply's tokens and turns them into events, one token at a time."""
 
 import codecs
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from server.chat.logprobs import token_logprob
+from server.chat.splitter import Part, ReplyShape, Splitter, Turning
+from server.chat.steering import Constraints, Steering
 from server.chat.stops import StopFilter
-from server.events import Event, Finished, ReplyEvent, Text, Usage
-from server.request import GenerationRequest
+from server.events import CallEnd, Event, Finished, FinishReason, Reasoning, ReplyEvent, Text, Usage
 from speculative import Sampler, Vocabulary
 from speculative.decoder import Logits
 
 
+@dataclass(frozen=True)
+class ReplyPlan:
+    """All that is settled about a reply before its first token. The choices of a request share it."""
+
+    vocabulary: Vocabulary
+    # Tokens that add no text.
+    hidden: frozenset[int]
+    shape: ReplyShape = ReplyShape()  # noqa: RUF009
+    constraints: Constraints = Constraints()  # noqa: RUF009
+    stop: tuple[str, ...] = ()
+    logprobs: int | None = None
+    # Where thoughts go.
+    as_reasoning: bool = True
+    as_text: bool = False
+
+
 class ReplyDecoder:
-    def __init__(
-        self, vocabulary: Vocabulary, sampler: Sampler, request: GenerationRequest, max_tokens: int | None
-    ) -> None:
-        self._vocabulary = vocabulary
+    """A `speculative.Decoder`. All of it advances in `accept`, so the grouping of tokens in steps changes nothing."""
+
+    def __init__(self, plan: ReplyPlan, sampler: Sampler, max_tokens: int | None) -> None:
+        self._plan = plan
         self._sampler = sampler
-        self._logprobs = request.logprobs
         self._remaining = max_tokens
+        self._end_tokens = plan.vocabulary.end_tokens
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._stops = StopFilter(request.stop)
+        self._splitter = Splitter(plan.shape)
+        self._steering = Steering(plan.vocabulary, plan.constraints)
+        self._stops = StopFilter(plan.stop)
+        self._in_shown_thought = False
+        self._called = False
+        # The events of the current token, and those of each accepted token that are yet to be drained.
         self._events: list[ReplyEvent] = []
         self._undrained: list[list[ReplyEvent]] = []
+        self._read("")
 
     def pick(self, logits: Logits) -> int:
-        token = self._sampler.sample(logits)
-        if self._logprobs is not None and token not in self._vocabulary.end_tokens:
-            self._events.append(token_logprob(self._vocabulary, logits, token, self._logprobs))
+        token = self._sampler.sample(logits, self._steering.mask())
+        if self._plan.logprobs is not None and token not in self._end_tokens:
+            self._events.append(token_logprob(self._plan.vocabulary, logits, token, self._plan.logprobs))
         return token
 
     def accept(self, token: int) -> str | None:
         self._sampler.accept(token)
-        ended = token in self._vocabulary.end_tokens
-        piece = b"" if ended or self._vocabulary.is_control(token) else self._vocabulary.piece(token)
-        if text := self._stops.feed(self._utf8.decode(piece)):
-            self._events.append(Text(text))
+        ended = token in self._end_tokens
+        if not ended:
+            self._steering.accept(token)
+            self._read("" if token in self._plan.hidden else self._utf8.decode(self._plan.vocabulary.piece(token)))
         self._undrained.append(self._events)
         self._events = []
         if self._remaining is not None:
             self._remaining -= 1
-        if ended or self._stops.matched:
+        # A grammar that is complete allows only an end token, which is not worth a pass.
+        if ended or self._stops.matched or self._steering.finished:
             return "stop"
         return "length" if self._remaining is not None and self._remaining <= 0 else None
 
@@ -49,20 +73,60 @@ class ReplyDecoder:
         return self._remaining
 
     def forced(self) -> list[int]:
-        return []
+        return self._steering.forced()
 
     def allowed(self, draft: Sequence[int]) -> int:
-        return len(draft)
+        return self._steering.allowed(draft)
 
     def drain(self, sources: Sequence[str]) -> list[ReplyEvent]:
+        """The events of the tokens accepted since the last call. `sources` has one item for each of those."""
         undrained, self._undrained = self._undrained, []
         return [
-            replace(event, source=source) if isinstance(event, Text) else event
+            replace(event, source=source) if isinstance(event, Text | Reasoning) and event.source != source else event
             for events, source in zip(undrained, sources, strict=True)
             for event in events
         ]
 
     def finish(self, reason: str, usage: Usage) -> list[Event]:
-        text = self._stops.feed(self._utf8.decode(b"", final=True)) + self._stops.flush()
-        finished = Finished("length" if reason == "length" else "stop", usage, self._stops.matched)
-        return [Text(text), finished] if text else [finished]
+        """What was held back, and then the one `Finished`."""
+        cut = reason == "length"
+        self._route(self._splitter.feed(self._utf8.decode(b"", final=True)))
+        self._route(self._splitter.finish(cut=cut))
+        self._release_text()
+        outcome: FinishReason = (
+            "length" if cut and not self._stops.matched else "tool_calls" if self._called else "stop"
+        )
+        return [*self._events, Finished(outcome, usage, self._stops.matched, self._steering.reasoning_tokens)]
+
+    def _read(self, text: str) -> None:
+        self._route(self._splitter.feed(text))
+        if self._splitter.thinking and not self._utf8.getstate()[0]:
+            self._steering.keep_to_budget()
+
+    def _route(self, parts: Iterable[Part]) -> None:
+        off_grammar = False
+        for part in parts:
+            if self._stops.matched:
+                return
+            if isinstance(part, Text):
+                if not off_grammar and (text := self._stops.feed(part.text)):
+                    self._events.append(Text(text))
+            elif isinstance(part, Reasoning):
+                self._events += [part] * self._plan.as_reasoning + [Text(part.text)] * self._plan.as_text
+            elif isinstance(part, Turning):
+                off_grammar = not self._steering.turn(part)
+                self._show_thought_tag(opening=part.to == "thought")
+            else:
+                self._release_text()
+                self._events.append(part)
+                self._called |= isinstance(part, CallEnd)
+
+    def _show_thought_tag(self, *, opening: bool) -> None:
+        thinking = self._plan.shape.thinking
+        if self._plan.as_text and thinking and opening != self._in_shown_thought:
+            self._in_shown_thought = opening
+            self._events.append(Text(thinking.open if opening else thinking.close))
+
+    def _release_text(self) -> None:
+        if held := self._stops.flush():
+            self._events.append(Text(held))

@@ -1,16 +1,19 @@
-"""One model's way of writing conversations."""
+"""One model's way of writing conversations: the package's entry point."""
 
+import logging
 from dataclasses import dataclass
 
-from server.chat.decoder import ReplyDecoder
-from server.chat.markers import unguard
-from server.chat.prompt import Prompt
+from server.chat.decoder import ReplyDecoder, ReplyPlan
+from server.chat.grammars.schema import check_depth
+from server.chat.planning import Planner
+from server.chat.prompt import Opening, Prompt, Prompter
 from server.chat.settings import ChatSettings
-from server.chat.template import TemplateError, load_template
-from server.chat.tokenizer import PromptTokenizer
 from server.errors import RequestError
-from server.request import GenerationRequest
+from server.request import Conversation, GenerationRequest
 from speculative import Sampler, SamplingParams, Vocabulary
+from speculative.errors import GrammarError, InputError
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -18,43 +21,58 @@ class Prepared:
     text: str
     tokens: tuple[int, ...]
     boundaries: tuple[int, ...]
-    _vocabulary: Vocabulary
-    _request: GenerationRequest
+    plan: ReplyPlan
 
     def decoder(self, sampling: SamplingParams, max_tokens: int | None) -> ReplyDecoder:
-        sampler = Sampler(self._vocabulary, sampling, self.tokens)
-        return ReplyDecoder(self._vocabulary, sampler, self._request, max_tokens)
+        """Each choice needs its own."""
+        return ReplyDecoder(self.plan, Sampler(self.plan.vocabulary, sampling, self.tokens), max_tokens)
 
 
 class ChatFormat:
-    dialect_name = "generic"
+    """Thread-safe. Its methods can take a while, so call them off the event loop. They raise `RequestError`."""
 
     def __init__(self, vocabulary: Vocabulary, settings: ChatSettings) -> None:
         self._vocabulary = vocabulary
-        self._template = load_template(vocabulary, settings)
-        self.template_source = self._template.source
-        self._tokenizer = PromptTokenizer(vocabulary, self.template_source, ())
-
-    def prepare(self, request: GenerationRequest) -> Prepared:
-        prompt = self.render(request)
-        return Prepared(prompt.text, prompt.tokens, prompt.boundaries, self._vocabulary, request)
+        self._settings = settings
+        self._prompter = Prompter(vocabulary, settings)
+        self._planner = Planner(vocabulary, settings, self._prompter.markers)
+        traits = self._prompter.traits
+        self.template_source = self._prompter.template.source
+        self.dialect_name = traits.dialect.name
+        thoughts = f"thoughts start with {traits.thinking.open}" if traits.thinks else "it has no thoughts"
+        logger.info("Chat template: tool calls use the %s dialect, and %s.", self.dialect_name, thoughts)
 
     def render(self, request: GenerationRequest) -> Prompt:
-        vocabulary, given = self._vocabulary, request.input
-        if not given:
-            raise RequestError("The prompt is empty.", param="prompt")
-        if isinstance(given, str):
-            return Prompt(given, tuple(vocabulary.tokenize(given, add_special=True, parse_special=True)))
-        if isinstance(given, tuple):
-            if not all(0 <= token < vocabulary.size for token in given):
-                raise RequestError(f"Token ids must be from 0 to {vocabulary.size - 1}.", param="prompt")
-            return Prompt(vocabulary.detokenize(given), given)
-        messages = [{"role": m.role, "content": self._tokenizer.guard.text(m.content)} for m in given.messages]
+        return self._render(request)[0]
+
+    def prepare(self, request: GenerationRequest) -> Prepared:
+        prompt, opening = self._render(request)
+        return Prepared(prompt.text, prompt.tokens, prompt.boundaries, self._planner.plan(request, opening))
+
+    def _render(self, request: GenerationRequest) -> tuple[Prompt, Opening | None]:
+        if not isinstance(request.input, Conversation):
+            return self._raw_prompt(request.input), None
+        for tool in request.input.tools:
+            try:
+                check_depth(tool.parameters, self._settings.max_schema_depth)
+            except GrammarError as error:
+                raise RequestError(
+                    f"Cannot use the schema of the tool {tool.name!r}: {error}.", param="tools"
+                ) from None
+        prompt, opening = self._prompter.prompt(request.input, f"{request.owner}\0{request.cache_salt}")
+        if not prompt.tokens:
+            raise RequestError("The chat template made an empty prompt of these messages.", param="messages")
+        return prompt, opening
+
+    def _raw_prompt(self, given: str | tuple[int, ...]) -> Prompt:
+        """Raw text is the client's own template, so its special tokens count."""
         try:
-            text = self._template.render({"messages": messages, "add_generation_prompt": True})
-        except TemplateError as error:
-            raise RequestError(f"The chat template refused the request: {error}", param="messages") from None
-        tokens, _ = self._tokenizer.tokenize(text, (), request.owner)
-        if vocabulary.add_bos and vocabulary.bos is not None and tokens[:1] != [vocabulary.bos]:
-            tokens.insert(0, vocabulary.bos)
-        return Prompt(unguard(text), tuple(tokens))
+            if isinstance(given, str):
+                prompt = Prompt(given, tuple(self._vocabulary.tokenize(given, add_special=True, parse_special=True)))
+            else:
+                prompt = Prompt(self._vocabulary.detokenize(given), given)
+        except InputError as error:
+            raise RequestError(str(error), param="prompt") from None
+        if not given or not prompt.tokens:
+            raise RequestError("The prompt is empty.", param="prompt")
+        return prompt

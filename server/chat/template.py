@@ -126,7 +126,7 @@ class _Sandbox(SandboxedEnvironment):
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if time.thread_time() > _deadline.get():
             raise TemplateError(f"it ran for over {MAX_CPU_SECONDS:g} seconds")
         return super().call(context, function, *args, **kwargs)

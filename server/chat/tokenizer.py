@@ -73,7 +73,7 @@ class PromptTokenizer:
         return self._texts.get((scope, text), len(text) + _ENTRY_OVERHEAD, lambda: array("i", self._plain(text)))
 
     def _plain(self, text: str) -> list[int]:
-        cuts = []
+        cuts: list[int] = []
         while match := self._always_found.search(text, cuts[-1] if cuts else 0):
             cuts.append(match.start() + 1)
         first, *rest = (text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True))

@@ -1,0 +1,1 @@
+"""The ways in which dialects write a call's arguments."""

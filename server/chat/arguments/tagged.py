@@ -1,0 +1,135 @@
+"""Arguments as a run of tags. Strings are raw, so only the schema says whether `5` is a number."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import regex
+
+from server.chat.arguments.syntax import PYTHON_WORDS, from_json, string_fragments, to_json
+from server.chat.frames import SPACE, Frame, escape, markers_in
+from server.chat.grammars.lark import OPTIONAL_SPACE, Lark, Member, pattern, spaced
+from server.chat.grammars.schema import Node, Schema, extra_member, listed_values, members, type_of
+from server.chat.grammars.strings import string_conditions
+from server.chat.reader import Emit, Parsing, Pattern, Reader
+from server.chat.stops import Finder
+
+_NEWLINE = regex.compile(r"\n")
+_ANY_KEY = r'[^<>"\n]{1,256}'
+
+
+@dataclass(frozen=True)
+class Tagged:
+    before_key: Frame
+    after_key: Frame
+    close: str
+    # Whether a value stands on lines of its own. Then one newline on each side is not part of it.
+    padded: bool = False
+    # In a dialect whose tags say whether a value is a string: what stands for `after_key` when it is not.
+    after_key_if_json: Frame | None = None
+
+    @property
+    def markers(self) -> set[str]:
+        return self.before_key.markers | self.after_key.markers | markers_in(self.close)
+
+    def write(self, arguments: Mapping[str, Any]) -> str:
+        written = ""
+        for key, value in arguments.items():
+            after_key, text = (self.after_key, value) if isinstance(value, str) else (self._after_json, to_json(value))
+            written += f"{self.before_key.text}{key}{after_key.text}{self._pad}{text}{self._pad}{self.close}"
+        return written
+
+    def read(self, reader: Reader, schema: Schema, emit: Emit) -> Parsing[None]:
+        arguments, separator = schema.arguments(), ""
+        emit("{")
+        while (yield from reader.skip(self.before_key.regex)):
+            tag = yield from reader.expect(self._key)
+            emit(f"{separator}{to_json(tag['key'])}: ")
+            separator = ", "
+            node = arguments["properties"].get(tag["key"], extra_member(arguments) or {})
+            kinds = {option["type"] for option in schema.alternatives(node)}
+            if self.after_key_if_json:
+                kinds = {"string"} if tag["string"] else set()
+            yield from self._read_value(reader, kinds, emit)
+        emit("}")
+
+    def _read_value(self, reader: Reader, kinds: set[str], emit: Emit) -> Parsing[None]:
+        if self.padded:
+            yield from reader.skip(_NEWLINE)
+        if kinds == {"string"}:
+            emit('"')
+            yield from reader.through(self._closers, string_fragments(emit))
+            emit('"')
+        else:
+            pieces: list[str] = []
+            yield from reader.through(self._closers, pieces.append)
+            emit(_typed("".join(pieces), kinds))
+
+    def grammar(self, lark: Lark, schema: Schema, loosened: set[str]) -> str:
+        arguments = schema.arguments()
+        if sum(option["type"] == "object" for option in schema.alternatives(schema.root)) > 1:
+            loosened.add("anyOf")
+        before, tags = self.before_key.pattern, []
+        for key, node, required in members(arguments):
+            values = self._values(lark, schema, node, loosened)
+            choices = [f"{pattern(before + escape(key) + after)} {value}" for after, value in values]
+            tags.append(Member(lark.one_of(choices), required))
+        extra = None
+        if (other := extra_member(arguments)) is not None:
+            named = [key for key, _, _ in members(arguments)]
+            values = self._values(lark, schema, other, loosened)
+            extra = lark.one_of(
+                [f"{lark.other_than(named, _ANY_KEY, before=before, after=after)} {value}" for after, value in values]
+            )
+        return lark.any_order(tags, extra=extra)
+
+    def _values(self, lark: Lark, schema: Schema, node: Node, loosened: set[str]) -> list[tuple[str, str]]:
+        """Each form that the value can take: the pattern that ends its key, and an expression for the rest."""
+        options = schema.alternatives(node)
+        strings = [string_conditions(option, loosened) for option in options if option["type"] == "string"]
+        others = [option for option in options if option["type"] != "string"]
+        if [] in strings:
+            raw = [lark.text_before(self.close)]
+            # Any text is a string, and the parser tells the other types by their looks.
+            others = others if self.after_key_if_json else []
+        else:
+            raw = [lark.text_before(self.close, each, before=self._pad, after=self._pad) for each in strings]
+        return [(self.after_key.tight_pattern, value) for value in raw] + [
+            (self._after_json.tight_pattern, self._json_value(lark, schema, option)) for option in others
+        ]
+
+    def _json_value(self, lark: Lark, schema: Schema, node: Node) -> str:
+        if node["type"] not in ("boolean", "null"):
+            return f"{OPTIONAL_SPACE} {lark.json(schema, node)} {spaced(self.close)}"
+        values = listed_values(node) or ([True, False] if node["type"] == "boolean" else [None])
+        words = "|".join(f"{to_json(value)}|{value}" for value in values)
+        return pattern(f"{SPACE}?(?:{words}){SPACE}?{escape(self.close)}")
+
+    @property
+    def _pad(self) -> str:
+        return "\n" * self.padded
+
+    @property
+    def _after_json(self) -> Frame:
+        return self.after_key_if_json or self.after_key
+
+    @cached_property
+    def _key(self) -> Pattern:
+        as_string, as_json = self.after_key.tight_pattern, self._after_json.tight_pattern
+        return regex.compile(rf"(?P<key>(?s:.){{0,1024}}?)(?:(?P<string>{as_string})|{as_json})")
+
+    @cached_property
+    def _closers(self) -> Finder:
+        return Finder([self._pad + self.close, self.close])
+
+
+def _typed(raw: str, kinds: set[str]) -> str:
+    """The value as JSON. Where a string is allowed, only text that is JSON of another allowed type is not one."""
+    text = PYTHON_WORDS.get(raw.strip(), raw.strip())
+    try:
+        kind = type_of(from_json(text))
+    except ValueError:
+        return to_json(raw)
+    declared = kind != "string" and (kind in kinds or (kind == "integer" and "number" in kinds))
+    return text if declared or "string" not in kinds else to_json(raw)

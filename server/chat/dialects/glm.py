@@ -1,0 +1,14 @@
+"""GLM 4.5 to 4.7: a bare name, then tags for each key and each value."""
+
+from server.chat.arguments.tagged import Tagged
+from server.chat.dialects.dialect import Dialect
+from server.chat.frames import Frame
+
+GLM = Dialect(
+    "glm",
+    opener=Frame("<tool_call>"),
+    arguments=Tagged(Frame("<arg_key>"), Frame("</arg_key>", "<arg_value>"), "</arg_value>"),
+    close=Frame("</tool_call>"),
+    separator=Frame("<tool_call>"),
+    opener_is_sure=False,
+)

@@ -1,0 +1,14 @@
+"""Llama 3.1 to 3.3: the whole reply is one JSON object, with no marker."""
+
+from server.chat.dialects.dialect import JSON_NAME, Dialect
+from server.chat.frames import Frame, Varying
+
+LLAMA = Dialect(
+    "llama3",
+    opener=Frame(Varying(r"(?:<\|python_tag\|>)?\{", "{")),
+    before_name=Frame(Varying(r'(?:"type": ?"function",\s{0,8})?"name"', '"name"'), *JSON_NAME.parts[1:]),
+    after_name=Frame('"', ",", Varying('"parameters"|"arguments"', ' "parameters"'), ":"),
+    close=Frame("}"),
+    opener_is_sure=False,
+    inline=False,
+)

@@ -1,0 +1,16 @@
+"""MiniMax M2: XML tags with names as attributes."""
+
+from server.chat.arguments.tagged import Tagged
+from server.chat.dialects.dialect import Dialect
+from server.chat.frames import Frame
+
+MINIMAX = Dialect(
+    "minimax-m2",
+    opener=Frame("<minimax:tool_call>", "\n<invoke"),
+    before_name=Frame(' name="'),
+    after_name=Frame('">'),
+    arguments=Tagged(Frame('\n<parameter name="'), Frame('">'), "</parameter>"),
+    close=Frame("\n</invoke>"),
+    separator=Frame("\n<invoke"),
+    end=Frame("\n</minimax:tool_call>"),
+)

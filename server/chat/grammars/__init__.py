@@ -1,0 +1,1 @@
+"""From schemas, tools and GBNF to the grammars that llguidance compiles."""

@@ -1,0 +1,118 @@
+"""The grammar of a whole reply: an optional thought, then calls or a formatted answer."""
+
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from server.chat.dialects import Dialect, Thinking
+from server.chat.frames import SPACE, escape
+from server.chat.grammars.gbnf import translate_gbnf
+from server.chat.grammars.lark import Lark, literal, pattern
+from server.chat.grammars.schema import Schema, reduce_schema
+from server.request import OutputFormat
+from speculative.errors import GrammarError
+from speculative.grammar import GrammarCompiler, Matcher, find_fault
+
+logger = logging.getLogger(__name__)
+
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+@dataclass(frozen=True)
+class ReplyRules:
+    dialect: Dialect
+    # The parameters of each tool that may be called.
+    tools: Mapping[str, Mapping[str, Any]]
+    parallel: bool = True
+    output_format: OutputFormat | None = None
+    # How a thought is written, if one may come first.
+    thinking: Thinking | None = None
+
+
+@dataclass(frozen=True)
+class ReplyGrammar:
+    start: Matcher
+    schemas: Mapping[str, Schema]
+
+
+def compile_reply(compiler: GrammarCompiler, rules: ReplyRules, deadline: float) -> ReplyGrammar:
+    """A tool's schema is loosened until it compiles. A format that does not compile raises `GrammarError`."""
+    schemas = {name: tool_schema(parameters) for name, parameters in rules.tools.items()}
+    try:
+        lark, loosened = _reply(rules, schemas)
+        start = compiler.compile(lark)
+    except GrammarError:
+        if not schemas:
+            raise
+        schemas = {name: _workable(rules, name, schema, deadline) for name, schema in schemas.items()}
+        lark, loosened = _reply(rules, schemas)
+        start = compiler.compile(lark)
+    for subject, keywords in loosened.items():
+        if keywords:
+            logger.warning("The schema of %s is loosened. Not enforced: %s", subject, ", ".join(sorted(keywords)))
+    return ReplyGrammar(start, schemas)
+
+
+def tool_schema(parameters: Mapping[str, Any]) -> Schema:
+    schema = reduce_schema(parameters or _NO_ARGUMENTS)
+    if schema.root.get("properties") == {} and schema.root.keys() <= {"type", "properties", "required"}:
+        return schema if schema.root.get("required") else reduce_schema(_NO_ARGUMENTS)
+    return schema
+
+
+def _workable(rules: ReplyRules, name: str, schema: Schema, deadline: float) -> Schema:
+    alone = replace(rules, output_format=None, thinking=None)
+    for candidate in (schema, reduce_schema(rules.tools[name], types_only=True)):
+        if time.monotonic() > deadline:
+            raise GrammarError("it took too long")
+        try:
+            if not find_fault(_reply(alone, {name: candidate})[0]):
+                return candidate
+        except GrammarError:
+            continue
+    return Schema({"type": "object"}, {}, frozenset({"everything"}))
+
+
+def _reply(rules: ReplyRules, schemas: Mapping[str, Schema]) -> tuple[str, dict[str, set[str]]]:
+    """The grammar, and what it does not enforce."""
+    lark, thinking = Lark(), rules.thinking
+    loosened = {f"the tool {name!r}": {*schema.loosened, *schema.faults} for name, schema in schemas.items()}
+    bodies = []
+    if schemas:
+        bodies.append(_calls(lark, rules, schemas, list(loosened.values())))
+    if rules.output_format:
+        answer = _formatted(lark, rules.output_format, loosened.setdefault("the response format", set()))
+        bodies.append(f"{pattern(thinking.answer.tight_pattern) if thinking else ''} {answer}")
+    start = lark.one_of(bodies)
+    if thinking:
+        opening, resume = pattern(rf"\n?{escape(thinking.open)}"), literal(thinking.resume.text)
+        newlines = "" if resume else pattern(r"\n{1,4}") + "?"
+        start = f"({opening} {lark.text_before(thinking.close)} {resume} {newlines})? {start}"
+    return lark.text(start), loosened
+
+
+def _calls(lark: Lark, rules: ReplyRules, schemas: Mapping[str, Schema], loosened: list[set[str]]) -> str:
+    dialect = rules.dialect
+    named = [
+        f"{pattern(dialect.before_name.pattern + escape(name) + dialect.after_name.tight_pattern)} "
+        + dialect.arguments.grammar(lark, schema, keywords)
+        for (name, schema), keywords in zip(schemas.items(), loosened, strict=True)
+    ]
+    call = lark.rule(f"{lark.one_of(named)} {pattern(dialect.close.pattern)}")
+    first = f"{pattern(dialect.opener.pattern)} {call}"
+    if not (dialect.separator and rules.parallel):
+        return f"{first} {pattern(dialect.end.pattern)}"
+    # A model that ends its calls with a newline must not be driven into another call by it.
+    return f"{first} ({pattern(dialect.separator.pattern)} {call})* {pattern(f'{dialect.end.pattern}{SPACE}?')}"
+
+
+def _formatted(lark: Lark, output_format: OutputFormat, loosened: set[str]) -> str:
+    if output_format.grammar is not None:
+        return translate_gbnf(lark, output_format.grammar)
+    schema = reduce_schema({"type": "object"} if output_format.schema is None else output_format.schema)
+    if schema.faults:
+        raise GrammarError(schema.faults[0])
+    loosened |= schema.loosened
+    return lark.json(schema, schema.root)

@@ -1,0 +1,82 @@
+"""Text that arrives in pieces, for parsers that are generators: they `yield` when they need more."""
+
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+import regex
+
+from server.chat.stops import Finder
+
+Result = TypeVar("Result")
+Parsing = Generator[None, None, Result]
+Emit = Callable[[str], None]
+Pattern = regex.Pattern[str]
+
+
+class MismatchError(Exception):
+    """The text is not what the parser expects, or it has ended."""
+
+
+class Reader:
+    def __init__(self) -> None:
+        # What has not been taken yet.
+        self.rest = ""
+        self.ended = False
+        self._taken: list[str] = []
+
+    def mark(self) -> None:
+        self._taken.clear()
+
+    def since_mark(self) -> str:
+        """Everything from the mark on, taken or not."""
+        return "".join(self._taken) + self.rest
+
+    def rewind(self) -> None:
+        self.rest = self.since_mark()
+        self.mark()
+
+    def take(self, count: int) -> str:
+        taken, self.rest = self.rest[:count], self.rest[count:]
+        self._taken.append(taken)
+        return taken
+
+    def more(self) -> Parsing[None]:
+        if self.ended:
+            raise MismatchError
+        yield
+
+    def peek(self, pattern: Pattern) -> Parsing[regex.Match[str] | None]:
+        """Wait until it is certain whether the pattern comes next."""
+        while (match := pattern.match(self.rest, partial=not self.ended)) and match.partial:
+            yield
+        return match
+
+    def skip(self, pattern: Pattern) -> Parsing[bool]:
+        """Take the pattern if it comes next."""
+        if match := (yield from self.peek(pattern)):
+            self.take(match.end())
+        return bool(match)
+
+    def expect(self, pattern: Pattern) -> Parsing[regex.Match[str]]:
+        if not (match := (yield from self.peek(pattern))):
+            raise MismatchError
+        self.take(match.end())
+        return match
+
+    def until(self, finder: Finder, emit: Emit) -> Parsing[str | None]:
+        """Pass text on up to one of the finder's words, which is returned but not taken. None if the text ends."""
+        while True:
+            end, word = finder.find(self.rest)
+            if self.ended and not word:
+                end = len(self.rest)
+            if end:
+                emit(self.take(end))
+            if word or self.ended:
+                return word
+            yield
+
+    def through(self, finder: Finder, emit: Emit) -> Parsing[None]:
+        """As `until`, but the word must come, and is taken."""
+        if not (word := (yield from self.until(finder, emit))):
+            raise MismatchError
+        self.take(len(word))

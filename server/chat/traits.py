@@ -1,0 +1,71 @@
+"""What a chat template can render, and how it wants to be given it."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from server.chat.arguments.syntax import to_json
+from server.chat.dialects import GENERIC, THINK, Dialect, Thinking
+from server.chat.turns import Call, Turn
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The defaults are what the plainest template manages: users and the assistant, strictly in turn."""
+
+    content_as_parts: bool = False
+    system: bool = False
+    # A system message keeps its place further on in the conversation.
+    late_system: bool = False
+    # The system text is still there when the conversation ends with a tool's result.
+    system_with_results: bool = False
+    # One role may speak twice running.
+    repeats: bool = False
+    # A conversation need not have a user's message first.
+    any_start: bool = False
+    # What starts the assistant's turn.
+    header: str = ""
+
+    thinking: Thinking = THINK
+    # The template knows of thoughts. Otherwise they are only recognised, if a model writes one anyway.
+    thinks: bool = False
+    # The key of a message under which the template finds its reasoning. Without one, it goes in the content.
+    reasoning_key: str | None = None
+
+    dialect: Dialect = GENERIC
+    lists_tools: bool = False
+    tool_role: bool = False
+    quotes_results: bool = False
+    arguments_as_text: bool = False
+    short_ids: bool = False
+    parallel_calls: bool = False
+    # An assistant's text stays in front of its calls.
+    text_with_calls: bool = False
+    user_after_result: bool = False
+
+
+def template_messages(turns: Iterable[Turn], traits: Traits) -> list[dict[str, Any]]:
+    """Templates ask whether a key is there, so empty ones are left out."""
+    messages = []
+    for turn in turns:
+        optional = {
+            traits.reasoning_key or "reasoning_content": turn.reasoning,
+            "tool_calls": [_call(call, traits) for call in turn.calls],
+            "tool_call_id": _id(turn.call_id, traits) if turn.role == "tool" else "",
+            "name": turn.name,
+        }
+        content = [{"type": "text", "text": turn.content}] if traits.content_as_parts else turn.content
+        messages.append({"role": turn.role, "content": content} | {k: v for k, v in optional.items() if v})
+    return messages
+
+
+def _call(call: Call, traits: Traits) -> dict[str, Any]:
+    arguments = to_json(call.arguments) if traits.arguments_as_text else call.arguments
+    return {"type": "function", "function": {"name": call.name, "arguments": arguments}, "id": _id(call.id, traits)}
+
+
+def _id(given: str, traits: Traits) -> str:
+    if not traits.short_ids or (len(given) == 9 and given.isalnum()):
+        return given
+    return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
