@@ -11,12 +11,12 @@ from speculative.drafters.text.vote import LENGTH_POWER, Candidate
 
 _MOST_CANDIDATES = 12
 _MOST_TRAILS = 3
-_SHORTEST_TRAIL = 3
+_SHORTEST_TRAIL = 2
 # Merits are logarithms of votes. Tokens that agree beyond a mismatch count for less the further back they are.
-_LIKENESS = 1.0 * 0.85 ** np.arange(WINDOW)
-_RECENCY = 0.25
-_TWIN = 0.5
-_ON_TRAIL, _NEAR_TRAIL, _RENAMED = 0.5, 0.8, 0.7
+_LIKENESS = 0.5 * 0.8 ** np.arange(WINDOW)
+_RECENCY = 0.5
+_BLIND_REJOIN = 2
+_ON_TRAIL, _NEAR_TRAIL, _RENAMED = 0.7, 0.5, 0.7
 # By origin, outside a JSON string and inside one.
 _ORIGIN_MERITS = np.array([[0.0, 0.0, 0.7, -3.0, -1.0], [0.0, 0.0, -1.0, 1.0, -1.0]])
 
@@ -33,10 +33,6 @@ class Copier:
         merits, runs = self._near_trails(index, tokens)
         tail = tokens[-WINDOW:]
         found = {*index.search(tail).tolist(), *merits}
-        if not runs and (twin := self._spelling.twin(tokens[-1])) is not None:
-            for position in index.places_after(twin, 0, index.end, -4):
-                merits[position] = merits.get(position, 0.0) + _TWIN
-                found.add(position)
         placed = weigh(index, np.fromiter(found, np.intp, len(found)), tail, limit, in_string, merits)
         for position, candidate in placed:
             candidate.run = runs.get(position, candidate.length)
@@ -61,8 +57,8 @@ class Copier:
                 merits[trail.position], runs[trail.position] = _ON_TRAIL * strength, trail.run
                 continue
             # The edit may be over with no sign yet: an insertion, or so many tokens in the place of as many.
-            places = [trail.position, trail.position + stalled] if stalled <= 4 else []
-            for position in places + index.places_after(tokens[-1], trail.position, trail.position + REACH, 4):
+            places = [trail.position, trail.position + stalled] if stalled <= _BLIND_REJOIN else []
+            for position in places + index.places_after(tokens[-1], trail.position, trail.position + REACH)[:4]:
                 if position < index.end:
                     skipped = position - trail.position
                     merits[position] = _NEAR_TRAIL * strength / (1 + (stalled + abs(skipped - stalled)) / 8)
@@ -78,7 +74,7 @@ class Copier:
         if not draft:
             return []
         # It stands against all the places that have the old word.
-        length = min(trail.run, WINDOW)
+        length = placed[0][1].length
         rivals = sum(math.exp(each.merit) * (1 + each.length) ** LENGTH_POWER for _, each in placed)
         merit = math.log(rivals / (1 + length) ** LENGTH_POWER) + _RENAMED * min(times, 3) ** 1.5
         return [Candidate(draft, Origin.RENAMED, length, trail.run, merit)]

@@ -88,13 +88,9 @@ class TokenIndex:
             found = narrowed[-max(_FEW, _MOST_PLACES >> level) :]
         return np.concatenate([*kept, found[-_FEW:]])
 
-    def places_after(self, token: int, start: int, stop: int, count: int) -> list[int]:
-        """The first `count` in the range, or if it is negative the last."""
-        places = self._after.get(token) or array("i")
-        first, last = bisect_left(places, start), bisect_left(places, stop)
-        return (
-            places[first : min(last, first + count)] if count > 0 else places[max(first, last + count) : last]
-        ).tolist()
+    def places_after(self, token: int, start: int, stop: int) -> list[int]:
+        places = self._after.get(token)
+        return places[bisect_left(places, start) : bisect_left(places, stop)].tolist() if places else []
 
     def agreement(self, positions: Positions, tail: list[int]) -> NDArray[np.bool_]:
         """Row by position, column n: whether the token n + 1 back is the tail's."""

@@ -32,7 +32,6 @@ class Spelling:
     def __init__(self, vocabulary: "Vocabulary") -> None:
         self._vocabulary = vocabulary
         self.end_tokens = vocabulary.end_tokens
-        self._twins: dict[int, int | None] = {}
         # For each token met: its role after each kind of ending, and its own kind of ending.
         self._shapes: dict[int, tuple[tuple[int, int, int], int]] = {}
 
@@ -42,14 +41,6 @@ class Spelling:
     def lines(self, tokens: Iterable[int]) -> bytes:
         """The text, with a line break for each end token: a template puts one straight after a message's last word."""
         return b"".join([b"\n" if token in self.end_tokens else self._vocabulary.piece(token) for token in tokens])
-
-    def twin(self, token: int) -> int | None:
-        """The same letters with a space before them if it has none, and without if it has one."""
-        if token not in self._twins:
-            piece = self._vocabulary.piece(token)
-            other = self.tokens_after(b"\x01", piece[1:] if piece[:1] == b" " else b" " + piece)
-            self._twins[token] = other[0] if len(other) == 1 and is_letter(piece[-1:]) else None
-        return self._twins[token]
 
     def tokens(self, text: bytes) -> list[int]:
         return self._vocabulary.tokenize(text.decode(errors="ignore"), parse_special=True)

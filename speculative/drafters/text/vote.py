@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from functools import cache
 
 from speculative.drafters.base import Guess
-from speculative.drafters.text.spelling import Spelling
+from speculative.drafters.text.index import Origin
+from speculative.drafters.text.spelling import Role, Spelling
 
 # A match twice as long has 2 ** LENGTH_POWER times the vote.
-LENGTH_POWER = 2.0
+LENGTH_POWER = 4.0
 # No price makes a token worth sending if the draft is this unlikely to get so far.
 _HOPELESS = 0.004
 _LENGTH_GRADES = [round(2 * math.log2(1 + length)) for length in range(128)]
 _SHARES = (0.35, 0.5, 0.7, 0.85, 0.95, 0.9999)
 
-# The log-odds that a guess is kept, before the policy has learnt anything.
-_BASE, _BY_LENGTH, _BY_RUN, _BY_SHARE, _BY_SUPPORT = -3.0, 0.3, 0.1, 0.35, 0.2
-_BY_ROLE = (1.0, -0.3, -0.3, 0.2, 0.2, -0.5)
-_BY_ORIGIN = (0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
+# What a token's role, and its source's origin, add to the log-odds that it is kept.
+_BY_ROLE = (1.0, -0.2, 0.3, 0.2, 0.3, -0.3)
+_BY_ORIGIN = (0.4, 0.0, 0.0, 0.2, 0.0, -0.2, 1.5)
 
 Kind = tuple[int, int, int, int, int, int]
 
@@ -64,8 +64,12 @@ def vote(
 
 @cache
 def prior(kind: Kind) -> float:
+    """The chance to assume until the policy has evidence of its own: a logistic fit to a few recorded replies."""
     length, run, share, support, role, origin = kind
-    odds = _BASE + _BY_LENGTH * length + _BY_RUN * run + _BY_SHARE * share + _BY_SUPPORT * support
+    # Measured from a match of seven tokens that has no rival.
+    length, run, share = length - 6, run - 6, share - len(_SHARES)
+    per_length = 0.38 + 0.07 * share + 0.14 * (role <= Role.DIGIT) - 0.15 * (origin == Origin.REPLY)
+    odds = 1.3 + per_length * length + 0.13 * run + 0.6 * share + 0.55 * support
     return 1 / (1 + math.exp(-odds - _BY_ROLE[role] - _BY_ORIGIN[origin]))
 
 
