@@ -1,7 +1,7 @@
 """Builds an engine from its settings: plan, load, and if memory runs out, plan smaller."""
 
-import itertools
 import logging
+import os
 import re
 import time
 from contextlib import ExitStack
@@ -15,7 +15,7 @@ from speculative.drafters.settings import SpeculationSettings
 from speculative.engine import Engine
 from speculative.errors import EvaluationError, LoadError
 from speculative.fit.plan import Plan
-from speculative.fit.planner import make_plan, smaller_plans
+from speculative.fit.planner import attempts, make_plan
 from speculative.fit.report import describe_plan, plan_lines, plan_warnings
 from speculative.identity import identity_of
 from speculative.llama.context import Context
@@ -46,7 +46,7 @@ def load_engine(settings: EngineSettings) -> Engine:
     first = plan_load(settings)
     if settings.numa:
         set_numa(settings.numa)
-    for plan in itertools.chain([first], smaller_plans(first)):
+    for plan in attempts(first):
         for line in plan_lines(plan):
             log.info("%s", line)
         for line in plan_warnings(plan):
@@ -84,6 +84,9 @@ def _build(plan: Plan) -> Engine:
     with ExitStack() as on_failure:
 
         def make_context(of: Model, head_of: Context | None, *, draft: bool = True) -> Context:
+            # llama.cpp aborts on a head that was not loaded.
+            if head_of and of is model and not plan.target.runs_head:
+                raise LoadError("There is no room for it.")
             context = Context(of, context_params(plan, draft=draft), head_of=head_of)
             on_failure.callback(context.close)
             return context
@@ -111,6 +114,7 @@ def _describe(plan: Plan, drafters: list[Drafter]) -> dict[str, Any]:
     description["model"] |= {**model_values(plan, plan.target), "numa": plan.settings.numa}
     description["context"] = context_values(plan)
     description["draft_context"] = context_values(plan, draft=True) if plan.draft or plan.target.runs_head else None
+    description["environment"] = {name: value for name, value in os.environ.items() if name.startswith("GGML_")}
     description["speculation"] = {
         "drafters": [drafter.name for drafter in drafters],
         **plan.settings.model_dump(mode="json", include=set(SpeculationSettings.model_fields)),

@@ -59,25 +59,23 @@ def read(
     if extend:
         extend(parser)
 
-    options = settings_class.options()
-    flags = Findings()
-    rest = read_flags(flags, options, argv, parser.own_flags())
-    if not {"-h", "--help"} & set(rest):
-        flags.check()
-    arguments = parser.parse_args(rest)
+    options, found = settings_class.options(), Findings()
+    from_flags, rest = read_flags(found, options, argv, parser.own_flags())
+    # A misspelt flag leaves its value behind, which must not be printed: it may be a key.
+    arguments, strays = parser.parse_known_args(rest)
 
     # One file or environment serves every command, so the server's other settings are no mistake in it.
     known = list({option.name: option for option in ServerSettings.options() + options}.values())
-    variables = Findings()
     if arguments.config:
-        _read_file(variables, known, arguments.config)
-    read_variables(variables, known, os.environ, None)
-    variables.check()
+        _read_file(found, known, arguments.config)
+    read_variables(found, known, os.environ, None)
+    found.check()
+    if strays:
+        parser.error(f"unrecognized arguments: {' '.join(strays)}")
 
-    given = {**variables.values, **flags.values}
-    given = {name: value for name, value in given.items() if name in settings_class.model_fields}
-    ignored = list(dict.fromkeys(flags.ignored + variables.ignored))
-    notes = variables.warnings + ([f"Accepted, with no effect here: {', '.join(ignored)}"] if ignored else [])
+    given = {name: value for name, value in (found.values | from_flags).items() if name in settings_class.model_fields}
+    ignored = list(dict.fromkeys(found.ignored))
+    notes = found.warnings + ([f"Accepted, with no effect here: {', '.join(ignored)}"] if ignored else [])
     sources = {name: value.source for name, value in given.items()}
     return Invocation(_validate(settings_class, given), arguments, sources, notes)
 
@@ -93,16 +91,13 @@ def parse(
 
 
 def _read_file(findings: Findings, options: list[Option], name: str) -> None:
-    variables = {
-        key.upper() if key.upper().startswith(("LLAMA_", "GGML_")) else key: value
-        for key, value in read_config(name).items()
-    }
+    variables = read_config(name)
     read_variables(findings, options, variables, name)
     settings = {env for option in options for env in option.env_names if env.startswith("LLAMA_")}
     for key, value in variables.items():
         # ggml and the libraries under it read the process's environment.
-        if value and key not in settings and not key.startswith(PREFIX) and not os.environ.get(key):
-            os.environ[key] = value
+        if key not in settings and not key.startswith(PREFIX):
+            os.environ.setdefault(key, value)
 
 
 def _validate(settings_class: type[S], given: Mapping[str, Given]) -> S:

@@ -3,10 +3,11 @@
 import codecs
 import os
 import re
+from collections import ChainMap
+from collections.abc import Mapping
 from io import StringIO
 from pathlib import Path
 
-from dotenv.main import resolve_variables
 from dotenv.parser import parse_stream
 
 from server.cli.errors import UsageError
@@ -15,6 +16,9 @@ from speculative.options import unquote
 # A link to `configs/` in a checkout, and a copy of it in a wheel.
 PRESETS = Path(__file__).parent / "presets"
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+# `${NAME}` or `${NAME:-default}`. Without braces only `$NAME/` counts, since keys and patterns hold dollars too.
+_REFERENCE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}|^\$(\w+)(?=/)")
+_LARGEST_FILE = 1 << 20
 # What web pages and word processors put into copied text.
 _TYPOGRAPHY = str.maketrans({"\ufeff": None, "\u200b": None, "\u00a0": " ", "“": '"', "”": '"'})
 
@@ -51,17 +55,33 @@ def _decode(data: bytes) -> str:
 def read_config(name: str) -> dict[str, str]:
     """The file's variables, with `${NAME}` expanded. Raises UsageError for a line that sets nothing."""
     try:
-        text = _decode(locate(name).read_bytes())
+        with locate(name).open("rb") as file:
+            data = file.read(_LARGEST_FILE + 1)
     except OSError as error:
         raise UsageError(f"--config {name}: {error.strerror}") from None
-    pairs = []
-    for line in parse_stream(StringIO(text.translate(_TYPOGRAPHY), newline=None)):
+    text = _decode(data).translate(_TYPOGRAPHY)
+    if len(data) > _LARGEST_FILE or "\0" in text:
+        raise UsageError(f"--config {name}: expected a text file of NAME=value lines")
+    variables: dict[str, str] = {}
+    for line in parse_stream(StringIO(text, newline=None)):
         if line.key is None and not line.error:
             continue
-        if line.key is None or line.value is None or not _NAME.fullmatch(line.key) or "\0" in line.value:
-            # The parser counts from the blank lines before a statement.
-            source = line.original.string
-            number = line.original.line + source[: len(source) - len(source.lstrip())].count("\n")
+        # The parser counts from the blank lines before a statement.
+        source = line.original.string
+        number = line.original.line + source[: len(source) - len(source.lstrip())].count("\n")
+        if line.key is None or line.value is None or not _NAME.fullmatch(line.key):
             raise UsageError(f"{name}, line {number}: expected NAME=value")
-        pairs.append((line.key, unquote(line.value)))
-    return {key: value or "" for key, value in resolve_variables(pairs, override=False).items()}
+        key = line.key.upper() if line.key.upper().startswith(("LLAMA_", "GGML_")) else line.key
+        variables[key] = _expand(unquote(line.value), ChainMap(os.environ, variables), f"{name}, line {number}")
+    return variables
+
+
+def _expand(value: str, variables: Mapping[str, str], where: str) -> str:
+    def replacement(match: re.Match[str]) -> str:
+        name = match[1] or match[3]
+        # Taken as empty, a missing key would leave the server open.
+        if not variables.get(name) and match[2] is None:
+            raise UsageError(f"{where}: the variable {name} is not set")
+        return variables.get(name) or match[2]
+
+    return _REFERENCE.sub(replacement, value)

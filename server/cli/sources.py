@@ -15,8 +15,6 @@ LIBRARY_VARIABLES = re.compile(
     r"LLAMA_(CACHE|TRACE|\w+_(DEBUG|TRACE|DISABLE)|MOE_RANDOM_ROUTING|DFLASH_DEV|SET_ROWS)|(GGML|CUDA|OMP|HF|FORERUN)_\w+"
 )
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=.*)?", re.DOTALL)
-# Web pages turn two hyphens into a dash.
-_DASHES = re.compile(r"^[–—](?=[A-Za-z])")
 
 
 @dataclass(frozen=True)
@@ -29,8 +27,9 @@ class Given:
 
 @dataclass
 class Findings:
-    """What the sources have said so far. A later source beats an earlier one."""
+    """What the sources have said so far."""
 
+    # From variables. A later source beats an earlier one.
     values: dict[str, Given] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)
     lacking: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
@@ -75,7 +74,7 @@ def read_variables(findings: Findings, options: list[Option], variables: Mapping
             findings.add_foreign(flag, name + where, unquote(text))
         elif (flag := foreign.get(name.replace(f"{PREFIX}NO_", PREFIX))) and flag.arity == 0:
             findings.ignored.append(name + where)
-        elif file and (name.startswith(("LLAMA", "LAMA")) or PREFIX + name in own):
+        elif file and (name.startswith(("LLAMA", "LAMA")) or PREFIX + name.upper() in own):
             findings.mistakes.append(_unknown("setting", name, names | set(foreign)) + where)
         elif name.startswith(PREFIX):
             findings.warnings.append(_unknown("setting", name, names | set(foreign)))
@@ -85,11 +84,22 @@ def _is_flag(word: str) -> bool:
     return bool(_FLAG.fullmatch(word))
 
 
-def read_flags(findings: Findings, options: list[Option], argv: list[str], command_flags: Collection[str]) -> list[str]:
-    """Take the settings' flags and llama-server's from `argv`, and return the command's own arguments."""
+def _as_meant(word: str) -> str:
+    """Undo what a Windows editor or a web page does to a command line: CRs, a dash for two hyphens, curly quotes."""
+    word = word.removesuffix("\r")
+    if word.startswith(("–", "—")) and _is_flag(flag := f"--{word[1:]}"):
+        return flag
+    return unquote(word) if word.startswith(("“", "‘")) else word
+
+
+def read_flags(
+    findings: Findings, options: list[Option], argv: list[str], command_flags: Collection[str]
+) -> tuple[dict[str, Given], list[str]]:
+    """The settings that `argv` gives, and the rest of it: the command's own arguments."""
     by_flag = {flag: option for option in options for flag in option.flags + option.off_flags}
     foreign = {flag: entry for entry in FOREIGN_FLAGS for flag in entry.flags}
-    words = deque(word if not _is_flag(fixed := _DASHES.sub("--", word)) else fixed for word in argv)
+    # A backslash at the end of a line, with a space after it, arrives as a blank word.
+    words = deque(_as_meant(word) for word in argv if word != " ")
     rest: list[str] = []
     given: dict[str, Given] = {}
 
@@ -106,8 +116,7 @@ def read_flags(findings: Findings, options: list[Option], argv: list[str], comma
             rest += [word, *words]
             break
         if not _is_flag(word):
-            # A line's backslash, if a space followed it, arrives as a blank word.
-            rest += [word] if word != " " else []
+            rest.append(word)
             continue
         spelling, equals, attached = word.partition("=")
         flag, value = spelling.replace("_", "-"), attached if equals else None
@@ -127,8 +136,7 @@ def read_flags(findings: Findings, options: list[Option], argv: list[str], comma
             findings.add_foreign(entry, flag, values[0] if values else "on")
         else:
             findings.mistakes.append(_unknown("flag", spelling, [*command_flags, *by_flag, *foreign]))
-    findings.values.update(given)
-    return rest
+    return given, rest
 
 
 def _switch(option: Option, flag: str, value: str | None) -> str:

@@ -29,6 +29,17 @@ def choose_flash_attention(settings: EngineSettings, scores: int, *, on_cpu: boo
     return "off", "a CPU generates faster without it"
 
 
+def choose_cache_types(keys: str, values: str, shape: Shape, *, fast_bf16: bool) -> tuple[str, str]:
+    """`fast_bf16` is a run on only a CPU with AVX512-BF16, without flash attention.
+
+    There llama.cpp multiplies an f16 cache a row at a time, but a bf16 one with its matrix kernels. A quantised model
+    rounds its activations to 8 bits anyway, so bf16's shorter mantissa costs it nothing that shows.
+    """
+    if fast_bf16 and shape.mostly_quantised and keys == values == "auto":
+        return "bf16", "bf16"
+    return keys.replace("auto", "f16"), values.replace("auto", "f16")
+
+
 def scores_of(shape: Shape, n_ctx_seq: int, n_ubatch: int) -> int:
     return attention_scores(n_ctx_seq, n_ubatch, max(layer.heads for layer in shape.layers))
 

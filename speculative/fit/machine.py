@@ -36,6 +36,8 @@ class Machine:
     limit: int
     devices: tuple[Device, ...] = ()
     nvidia_driver: bool = False
+    # Whether this build of llama.cpp uses AVX512-BF16.
+    bf16: bool = False
 
 
 def usable_cores(platform: str = sys.platform, root: Path = Path("/")) -> int:

@@ -26,11 +26,14 @@ CACHE_TYPES = {
     "iq4_nl": (18, 20),
 }
 
+# Copies of the residual stream that live through a whole pass, as llama.cpp's own figures show.
+_LIVE_STREAMS = 5
+
 FlashAttention = Literal["on", "off", "auto"]
 
 
 def is_quantised(cache_type: str) -> bool:
-    return cache_type not in ("f32", "f16", "bf16")
+    return cache_type not in ("auto", "f32", "f16", "bf16", "f8_e4m3")
 
 
 def whole_blocks(cells: int) -> int:
@@ -80,6 +83,10 @@ class Usage:
     @property
     def total(self) -> int:
         return sum(astuple(self))
+
+    @property
+    def beside_weights(self) -> int:
+        return self.total - self.weights
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(*(own + more for own, more in zip(astuple(self), astuple(other), strict=True)))
@@ -158,7 +165,7 @@ def _compute_buffer(shape: Shape, sizes: Sizes, layers: list[Layer], *, logits: 
     masks = sum(windows) * rows * (4 if sizes.flash_attn == "off" else 2)
     stages = [4 * min(rows, sizes.n_outputs) * shape.n_vocab if logits else 0]
     for layer in set(layers):
-        stages.append(4 * rows * max(3 * shape.n_ff, shape.n_ff + 2 * shape.n_experts_used * shape.n_embd))
+        stages.append(4 * rows * (3 * shape.n_ff + shape.n_experts_used * shape.n_embd))
         cells = _cells(shape, layer, sizes)
         if sizes.flash_attn == "off":
             stages.append(attention_scores(cells, rows, layer.heads) + stream)
@@ -166,4 +173,4 @@ def _compute_buffer(shape: Shape, sizes: Sizes, layers: list[Layer], *, logits: 
             # A GPU reads prompts from a copy of the layer's cache in f16.
             stages.append(2 * (layer.keys + layer.values) * cells * sizes.streams)
         stages.append(layer.state * sizes.n_seq * (2 + sizes.n_rs_seq))
-    return masks + 3 * stream + max(stages)
+    return masks + _LIVE_STREAMS * stream + max(stages)

@@ -1,11 +1,17 @@
 """A plan for a load, and the first one: just what the settings ask for."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from speculative.errors import LoadError
-from speculative.fit.choices import choose_flash_attention, choose_snapshots, scores_of, trained_context
+from speculative.fit.choices import (
+    choose_cache_types,
+    choose_flash_attention,
+    choose_snapshots,
+    scores_of,
+    trained_context,
+)
 from speculative.fit.machine import MIB, Device, Machine
 from speculative.fit.memory import Sizes, Usage, add_up, context_usage, weight_usage, whole_blocks
 from speculative.fit.placement import Placement, choose_devices, expert_layers, read_overrides
@@ -16,7 +22,7 @@ _AUTO_SLOTS = 4
 # Logits take 1 MB a row on a large vocabulary, and llama.cpp sizes its compute buffer for the most in a pass.
 _MOST_OUTPUTS = 256
 # For a file that names no context, and a ceiling on what rope scaling can make of one.
-_SHORTEST_DEFAULT, _LONGEST_DEFAULT = 4096, 1 << 24
+_UNKNOWN_DEFAULT, _LONGEST_DEFAULT = 4096, 1 << 24
 
 
 @dataclass(frozen=True)
@@ -37,8 +43,10 @@ class Plan:
     target: Part
     draft: Part | None
     flash_attention_reason: str
-    # What fitting changed, in words.
-    cuts: tuple[str, ...] = ()
+    # The most that it may take in a place where an allocation has failed.
+    ceilings: Mapping[str, int] = field(default_factory=dict)
+    # The plan that this one was cut down from.
+    asked: "Plan | None" = None
 
     @property
     def threads(self) -> tuple[int, int]:
@@ -59,7 +67,12 @@ class Plan:
         own = replace(self.sizes, n_rs_seq=0, n_outputs=self.sizes.n_seq)
         if self.draft and self.draft.shape.is_assistant:
             return own
-        return replace(own, type_k=self.settings.spec_draft_type_k, type_v=self.settings.spec_draft_type_v)
+        part, settings = self.draft or self.target, self.settings
+        fast_bf16 = _fast_bf16(self.machine, part.placement, own.flash_attn)
+        keys, values = choose_cache_types(
+            settings.spec_draft_type_k, settings.spec_draft_type_v, part.shape, fast_bf16=fast_bf16
+        )
+        return replace(own, type_k=keys, type_v=values)
 
     @property
     def devices(self) -> tuple[Device, ...]:
@@ -110,18 +123,26 @@ def asked_plan(settings: EngineSettings, machine: Machine, shape: Shape, draft_s
     draft = _draft_part(settings, machine, draft_shape, shape) if draft_shape and settings.spec_draft_n_max else None
     wants_head = bool(settings.spec_draft_n_max) and settings.wants("draft-mtp") is not False
     target = Part(shape, placement, wants_head and shape.n_head_layers > 0 and not (draft and draft.runs_head))
+    sizes, flash_attention_reason = _asked_sizes(settings, machine, shape, placement)
+    return Plan(settings, machine, sizes, target, draft, flash_attention_reason)
 
+
+def _asked_sizes(settings: EngineSettings, machine: Machine, shape: Shape, placement: Placement) -> tuple[Sizes, str]:
     n_seq = settings.parallel if settings.parallel > 0 else _AUTO_SLOTS
     unified = settings.parallel < 0 if settings.kv_unified is None else settings.kv_unified
-    trained = min(trained_context(settings, shape), _LONGEST_DEFAULT) or _SHORTEST_DEFAULT
-    n_ctx_seq = whole_blocks(max(1, whole_blocks(settings.ctx_size) // (1 if unified else n_seq)))
-    n_ctx_seq = n_ctx_seq if settings.ctx_size else whole_blocks(trained)
-    n_batch = min(settings.batch_size, n_ctx_seq * (1 if unified else n_seq))
+    streams = 1 if unified else n_seq
+    if settings.ctx_size:
+        n_ctx_seq = whole_blocks(whole_blocks(settings.ctx_size) // streams)
+    else:
+        n_ctx_seq = whole_blocks(min(trained_context(settings, shape), _LONGEST_DEFAULT) or _UNKNOWN_DEFAULT)
+    n_batch = min(settings.batch_size, n_ctx_seq * streams)
     n_ubatch = min(settings.ubatch_size, n_batch)
     if n_batch < n_seq:
         raise LoadError(f"{n_seq} slots need a --batch-size of at least {n_seq}, not {n_batch}.")
     scores = scores_of(shape, n_ctx_seq, n_ubatch)
     flash_attn, reason = choose_flash_attention(settings, scores, on_cpu=not placement.n_gpu_layers)
+    fast_bf16 = _fast_bf16(machine, placement, flash_attn)
+    keys, values = choose_cache_types(settings.cache_type_k, settings.cache_type_v, shape, fast_bf16=fast_bf16)
     sizes = Sizes(
         n_ctx_seq=n_ctx_seq,
         n_seq=n_seq,
@@ -131,13 +152,13 @@ def asked_plan(settings: EngineSettings, machine: Machine, shape: Shape, draft_s
         n_outputs=min(_MOST_OUTPUTS, n_batch),
         n_rs_seq=choose_snapshots(settings, shape, n_seq, n_ubatch),
         flash_attn=flash_attn,
-        type_k=settings.cache_type_k,
-        type_v=settings.cache_type_v,
+        type_k=keys,
+        type_v=values,
         swa_full=settings.swa_full,
         kv_offload=settings.kv_offload,
         op_offload=settings.op_offload,
     )
-    return Plan(settings, machine, sizes, target, draft, reason)
+    return sizes, reason
 
 
 def _draft_part(settings: EngineSettings, machine: Machine, shape: Shape, target: Shape) -> Part:
@@ -152,6 +173,10 @@ def _draft_part(settings: EngineSettings, machine: Machine, shape: Shape, target
     )
     is_head = shape.is_assistant or (settings.wants("draft-mtp") is True and not target.n_head_layers)
     return Part(shape, placement, is_head)
+
+
+def _fast_bf16(machine: Machine, placement: Placement, flash_attn: str) -> bool:
+    return machine.bf16 and not placement.devices and flash_attn == "off"
 
 
 def _layers(wanted: int | str, shape: Shape) -> int:

@@ -1,7 +1,7 @@
 """Fit a plan to free memory by changing only what the user left unset: context, experts, snapshots, layers."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,58 +15,57 @@ from speculative.settings import EngineSettings
 
 # The share of the RAM beside the weights that a context may take. The rest is for the prompt cache and other programs.
 _HOST_SHARE = 0.75
-_RETRY_SHARES = (0.85, 0.6, 0.3)
+# After a failed allocation, the next plans may take these shares of what the first one did.
+_RETRY_SHARES = (0.85, 0.6, 0.3, 0.1)
 
 
 def make_plan(settings: EngineSettings, machine: Machine, shape: Shape, draft: Shape | None = None) -> Plan:
     """Raises LoadError for what certainly cannot work. A plan that only seems too large is still worth a try."""
-    plan = asked_plan(settings, machine, shape, draft)
-    if settings.fit == "on":
-        if settings.n_gpu_layers == "auto":
-            steps = (_cut_context, _move_experts, _cut_snapshots, _move_layers, _move_draft_model)
-        else:
-            # A line that was tuned for llama-server has no room for snapshots, and must not get slower for them.
-            steps = (_cut_context, _cut_snapshots, _move_experts, _move_layers, _move_draft_model)
-        for step in steps:
-            plan = step(plan)
+    plan = _fit(asked_plan(settings, machine, shape, draft))
     _refuse_the_impossible(plan)
     return plan
 
 
-def smaller_plans(failed: Plan) -> Iterator[Plan]:
-    """What to try when an allocation fails: plans for ever less than the failed one took."""
-    machine, draft, last = failed.machine, failed.draft.shape if failed.draft else None, failed
+def attempts(first: Plan) -> Iterator[Plan]:
+    """`first`, and then ever smaller plans, to try for as long as an allocation fails."""
+    yield (last := first)
+    taken = {device.name: first.usage[device.name].total for device in first.devices}
+    taken = {place: size for place, size in taken.items() if size} or {HOST: first.usage[HOST].beside_weights}
     for share in _RETRY_SHARES:
-        devices = tuple(
-            replace(device, free=int(share * failed.usage[device.name].total) + failed.margin(device))
-            if device in failed.devices
-            else device
-            for device in machine.devices
-        )
-        host = failed.usage[HOST]
-        free = machine.free if failed.devices else host.weights + int(share * (host.total - host.weights))
-        try:
-            plan = make_plan(failed.settings, replace(machine, free=free, devices=devices), failed.target.shape, draft)
-        except LoadError:
-            return
+        plan = _fit(replace(first.asked or first, ceilings={place: int(share * size) for place, size in taken.items()}))
         if plan.usage != last.usage:
             yield (last := plan)
 
 
 def crowded_devices(plan: Plan, *, margins: bool = True) -> list[str]:
-    return [
-        device.name
-        for device in plan.devices
-        if (used := plan.usage[device.name].total) and used > device.free - (plan.margin(device) if margins else 0)
-    ]
+    crowded = []
+    for device in plan.devices:
+        room = min(device.free - (plan.margin(device) if margins else 0), plan.ceilings.get(device.name, device.free))
+        if plan.usage[device.name].total > max(0, room):
+            crowded.append(device.name)
+    return crowded
+
+
+def _fit(asked: Plan) -> Plan:
+    if asked.settings.fit == "off" or _fits(asked):
+        return asked
+    plan = _longest_context(asked, asked.sizes.n_ctx_seq)
+    bare = _drop_head(_cut_snapshots(plan))
+    if asked.settings.n_gpu_layers != "auto" and not crowded_devices(bare, margins=False):
+        # A line that was tuned to fill a card must not lose weights from it for what llama-server does without.
+        plan = bare
+    else:
+        for step in (_move_experts, _cut_snapshots, _move_layers, _drop_head, _move_draft_model):
+            plan = step(plan)
+    # Whole layers leave room over, which the context gets back.
+    return replace(_longest_context(plan, asked.sizes.n_ctx_seq), asked=asked)
 
 
 def _fits(plan: Plan) -> bool:
     host = plan.usage[HOST]
-    # Weights can be paged in from their file, so they alone are no reason to cut a context that is on a device.
-    spare = _HOST_SHARE * (plan.machine.free - host.weights)
-    host_fits = not host.kv + host.recurrent or host.total - host.weights <= spare
-    return host_fits and not crowded_devices(plan)
+    room = min(_HOST_SHARE * (plan.machine.free - host.weights), plan.ceilings.get(HOST, plan.machine.free))
+    # Weights can be paged in from their file, so they are no reason to cut a context that is wholly on devices.
+    return (not host.kv + host.recurrent or host.beside_weights <= room) and not crowded_devices(plan)
 
 
 def _largest(values: range, variant: Callable[[int], Plan]) -> Plan:
@@ -83,61 +82,49 @@ def _placed(plan: Plan, **changes: Any) -> Plan:
     return replace(plan, target=replace(plan.target, placement=replace(plan.target.placement, **changes)))
 
 
-def _noted(before: Plan, after: Plan, cut: str) -> Plan:
-    return before if after == before else replace(after, cuts=(*before.cuts, cut))
-
-
-def _cut_context(plan: Plan) -> Plan:
-    most = plan.sizes.n_ctx_seq
-    if plan.settings.ctx_size or _fits(plan):
+def _longest_context(plan: Plan, most: int) -> Plan:
+    if plan.settings.ctx_size:
         return plan
-    least = min(most, whole_blocks(max(plan.settings.fit_ctx, plan.sizes.n_batch // plan.sizes.streams)))
-    cut = _largest(range(least, most + 1, CELL_BLOCK), lambda cells: _sized(plan, n_ctx_seq=cells))
-    return _noted(plan, cut, f"cut the context from {most} to {cut.sizes.n_ctx_seq} (-c or --fit-ctx gives more)")
+    least = min(most, whole_blocks(max(plan.settings.fit_ctx, plan.sizes.n_batch)))
+    return _largest(range(least, most + 1, CELL_BLOCK), lambda cells: _sized(plan, n_ctx_seq=cells))
 
 
 def _cut_snapshots(plan: Plan) -> Plan:
-    if plan.settings.n_rs_seq != "auto" or _fits(plan):
+    if plan.settings.n_rs_seq != "auto":
         return plan
-    cut = _largest(range(plan.sizes.n_rs_seq + 1), lambda depth: _sized(plan, n_rs_seq=depth))
-    return _noted(plan, cut, f"cut the snapshots from {plan.sizes.n_rs_seq} to {cut.sizes.n_rs_seq}")
+    return _largest(range(plan.sizes.n_rs_seq + 1), lambda depth: _sized(plan, n_rs_seq=depth))
 
 
 def _move_experts(plan: Plan) -> Plan:
     settings, shape = plan.settings, plan.target.shape
     if settings.n_cpu_moe is not None or settings.override_tensor:
         return plan
-    # Layers that the user put on a device keep their experts for as long as they fit at all.
-    if not crowded_devices(plan, margins=settings.n_gpu_layers == "auto"):
-        return plan
-    places, moved = plan.target.placement.layer_places(shape), plan
+    places = plan.target.placement.layer_places(shape)
     for layer in expert_layers(shape):
-        if places[layer] in crowded_devices(moved):
-            moved = _placed(moved, cpu_experts=moved.target.placement.cpu_experts | {layer})
-    return _noted(plan, moved, f"moved the experts of {len(moved.target.placement.cpu_experts)} layers to the CPU")
+        if places[layer] in crowded_devices(plan):
+            plan = _placed(plan, cpu_experts=plan.target.placement.cpu_experts | {layer})
+    return plan
 
 
 def _move_layers(plan: Plan) -> Plan:
-    if plan.settings.n_gpu_layers != "auto" or not crowded_devices(plan):
+    if plan.settings.n_gpu_layers != "auto":
         return plan
-    most = plan.target.placement.n_gpu_layers
-    moved = _first_uncrowded(_placed(plan, n_gpu_layers=count) for count in range(most, -1, -1))
-    return _noted(plan, moved, f"moved {most - moved.target.placement.n_gpu_layers} of {most} layers to the CPU")
+    # One by one: with several devices, fewer layers can mean more on one of them.
+    while crowded_devices(plan) and plan.target.placement.n_gpu_layers:
+        plan = _placed(plan, n_gpu_layers=plan.target.placement.n_gpu_layers - 1)
+    return plan
+
+
+def _drop_head(plan: Plan) -> Plan:
+    if plan.settings.wants("draft-mtp") or not crowded_devices(plan):
+        return plan
+    return replace(plan, target=replace(plan.target, runs_head=False))
 
 
 def _move_draft_model(plan: Plan) -> Plan:
     if not plan.draft or plan.settings.spec_draft_ngl != "auto" or not crowded_devices(plan, margins=False):
         return plan
-    on_cpu = replace(plan.draft, placement=replace(plan.draft.placement, n_gpu_layers=0))
-    return _noted(plan, replace(plan, draft=on_cpu), "moved the draft model to the CPU")
-
-
-def _first_uncrowded(plans: Iterable[Plan]) -> Plan:
-    """One by one: with several devices, fewer layers can mean more on one of them."""
-    for plan in plans:
-        if not crowded_devices(plan):
-            break
-    return plan
+    return replace(plan, draft=replace(plan.draft, placement=replace(plan.draft.placement, n_gpu_layers=0)))
 
 
 def _refuse_the_impossible(plan: Plan) -> None:

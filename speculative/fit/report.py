@@ -7,7 +7,6 @@ from speculative.fit.choices import trained_context
 from speculative.fit.machine import HOST, MIB
 from speculative.fit.memory import Usage
 from speculative.fit.plan import Part, Plan
-from speculative.fit.planner import crowded_devices
 
 _KINDS = {
     "weights": "weights",
@@ -32,6 +31,25 @@ def _placement_in_words(part: Part) -> str:
     return words + (f", experts of {len(placement.cpu_experts)} on the CPU" if placement.cpu_experts else "")
 
 
+def cuts(plan: Plan) -> list[str]:
+    """What fitting changed."""
+    asked = plan.asked or plan
+    before, after = asked.target.placement, plan.target.placement
+    context, depth = plan.sizes.n_ctx_seq, plan.sizes.n_rs_seq
+    experts, layers = len(after.cpu_experts - before.cpu_experts), before.n_gpu_layers - after.n_gpu_layers
+    changes = {
+        f"cut the context from {asked.sizes.n_ctx_seq} to {context} (-c or --fit-ctx gives more)": (
+            context < asked.sizes.n_ctx_seq
+        ),
+        f"moved the experts of {experts} layers to the CPU": experts,
+        f"cut the snapshots from {asked.sizes.n_rs_seq} to {depth}": depth < asked.sizes.n_rs_seq,
+        f"moved {layers} of {before.n_gpu_layers} layers to the CPU": layers,
+        "left out the model's MTP head": plan.target.runs_head != asked.target.runs_head,
+        "moved the draft model to the CPU": plan.draft != asked.draft,
+    }
+    return [words for words, happened in changes.items() if happened]
+
+
 def plan_lines(plan: Plan) -> list[str]:
     sizes, (threads, batch_threads) = plan.sizes, plan.threads
     devices = [f"{device.name} ({device.description})" for device in plan.devices]
@@ -43,10 +61,12 @@ def plan_lines(plan: Plan) -> list[str]:
         f"Context: {sizes.n_ctx_seq} tokens {sharing} {sizes.n_seq} slot(s)"
         + ("" if plan.settings.ctx_size else f", of the model's {plan.target.shape.n_ctx_train}"),
         f"Flash attention: {sizes.flash_attn} ({plan.flash_attention_reason})",
+        f"KV cache: {sizes.type_k} keys, {sizes.type_v} values"
+        + (" (faster than f16 on this CPU)" if (plan.settings.cache_type_k, sizes.type_k) == ("auto", "bf16") else ""),
     ]
     if plan.target.shape.state_bytes and plan.target.shape.takes_snapshots:
         lines.append(f"Snapshots: {sizes.n_rs_seq}; each further one takes {plan.snapshot_bytes / MIB:.1f} MiB")
-    lines += [f"To fit memory: {cut}" for cut in plan.cuts]
+    lines += [f"To fit memory: {cut}" for cut in cuts(plan)]
     for place, free in _free(plan).items():
         usage = plan.usage[place]
         parts = ", ".join(f"{_KINDS[kind]} {size / MIB:.1f}" for kind, size in asdict(usage).items() if size)
@@ -69,8 +89,7 @@ def plan_warnings(plan: Plan) -> list[str]:
         warnings.append(f"LLAMA_N_RS_SEQ={settings.n_rs_seq} is ignored: {shape.architecture} {why}.")
     if 0 < (trained := trained_context(settings, shape)) < min(plan.sizes.n_ctx_seq, settings.ctx_size):
         warnings.append(f"The model was trained for {trained} tokens of context. Its answers get worse beyond that.")
-    full = crowded_devices(plan, margins=False) + [HOST] * (plan.usage[HOST].total > plan.machine.free)
-    if full:
+    if full := [place for place, free in _free(plan).items() if plan.usage[place].total > free]:
         warnings.append(f"The plan needs more memory than is free on {', '.join(full)}: it may fail, or be slow.")
     return warnings
 
@@ -101,5 +120,5 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
                 place: {**in_mib(plan.usage[place]), "free": _mib(free)} for place, free in _free(plan).items()
             },
         },
-        "fit": list(plan.cuts),
+        "fit": cuts(plan),
     }

@@ -39,7 +39,7 @@ def _check_override(text: str) -> str:
     return text
 
 
-CacheType = Literal["f32", "f16", "bf16", "f8_e4m3", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"]
+CacheType = Literal["auto", "f32", "f16", "bf16", "f8_e4m3", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"]
 Layers = Annotated[int | Literal["auto", "all"], _count_or("auto", "all", minus_one="auto")]
 Snapshots = Annotated[int | Literal["auto"], _count_or("auto")]
 Override = Annotated[str, AfterValidator(_check_override)]
@@ -105,8 +105,10 @@ class ContextSettings(Settings):
         flags=("-fa",),
         bare="on",
     )
-    cache_type_k: CacheType = setting("f16", "Type of the KV cache's keys", flags=("-ctk",))
-    cache_type_v: CacheType = setting("f16", "Type of the KV cache's values", flags=("-ctv",))
+    cache_type_k: CacheType = setting(
+        "auto", "Type of the KV cache's keys. auto: f16, or bf16 on a CPU that is faster with it", flags=("-ctk",)
+    )
+    cache_type_v: CacheType = setting("auto", "Type of the KV cache's values", flags=("-ctv",))
     swa_full: bool = setting(False, "Keep the whole context in sliding-window layers too")
     n_rs_seq: Snapshots = setting(
         "auto",
@@ -205,10 +207,10 @@ class DraftModelSettings(Settings):
         (), "Its devices, or none. Unset: the model's", flags=("-devd", "--device-draft")
     )
     spec_draft_type_k: CacheType = setting(
-        "f16", "Type of its keys", flags=("-ctkd", "--cache-type-k-draft"), env="LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_K"
+        "auto", "Type of its keys", flags=("-ctkd", "--cache-type-k-draft"), env="LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_K"
     )
     spec_draft_type_v: CacheType = setting(
-        "f16", "Type of its values", flags=("-ctvd", "--cache-type-v-draft"), env="LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_V"
+        "auto", "Type of its values", flags=("-ctvd", "--cache-type-v-draft"), env="LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_V"
     )
     spec_draft_override_tensor: tuple[Override, ...] = setting(
         (), "Its --override-tensor", flags=("-otd", "--override-tensor-draft")

@@ -29,11 +29,12 @@ _MOST_LAYERS = 4096
 
 @dataclass(frozen=True)
 class Header:
-    """A GGUF's metadata, with long arrays left out, and the bytes of each tensor in all its files."""
+    """A GGUF's metadata, without its tokenizer, and the bytes of each tensor in all its files."""
 
     metadata: Mapping[str, Any]
     tensors: Mapping[str, int]
     n_vocab: int
+    quantised_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Shape:
     n_ff: int
     n_experts_used: int
     n_swa: int
+    mostly_quantised: bool
 
     @property
     def n_trunk(self) -> int:
@@ -137,6 +139,7 @@ def shape_of(header: Header) -> Shape:
         n_ff=max(keys("feed_forward_length"), n_experts_used * expert_width),
         n_experts_used=n_experts_used,
         n_swa=keys("attention.sliding_window"),
+        mostly_quantised=2 * header.quantised_bytes > sum(header.tensors.values()),
     )
 
 

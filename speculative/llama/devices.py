@@ -65,7 +65,8 @@ def survey(rpc_servers: Iterable[str] = ()) -> Machine:
         replace(device, default=properties.type == best and not (properties.card and properties.card in cards[:index]))
         for index, (device, properties) in enumerate(local)
     ]
-    return Machine(usable_cores(), free, limit, (*remote, *devices), has_nvidia_driver())
+    bf16 = b"AVX512_BF16 = 1" in llama_cpp.llama_print_system_info()
+    return Machine(usable_cores(), free, limit, (*remote, *devices), has_nvidia_driver(), bf16)
 
 
 def device_handle(device: Device) -> int:

@@ -32,6 +32,8 @@ _n_tensors = bind("gguf_get_n_tensors", c_int64, Pointer)
 _tensor_name = bind("gguf_get_tensor_name", c_char_p, Pointer, c_int64)
 _tensor_offset = bind("gguf_get_tensor_offset", c_size_t, Pointer, c_int64)
 _tensor_size = bind("gguf_get_tensor_size", c_size_t, Pointer, c_int64)
+_tensor_type = bind("gguf_get_tensor_type", c_int, Pointer, c_int64)
+_is_quantised = bind("ggml_is_quantized", c_bool, c_int)
 
 # gguf_type, with `struct`'s letter for each kind of number.
 _STRING, _ARRAY = 8, 9
@@ -51,10 +53,9 @@ def read_shape(path: Path) -> Shape:
 def read_header(path: Path) -> Header:
     """Raises LoadError for a file, or a part of a split one, that is missing, damaged or cut short."""
     first = _read_file(path)
-    tensors = dict(first.tensors)
-    for part in parts_of(path, first)[1:]:
-        tensors.update(_read_file(part).tensors)
-    return Header(first.metadata, tensors, first.n_vocab)
+    parts = [first, *map(_read_file, parts_of(path, first)[1:])]
+    tensors = {name: size for part in parts for name, size in part.tensors.items()}
+    return Header(first.metadata, tensors, first.n_vocab, sum(part.quantised_bytes for part in parts))
 
 
 def parts_of(path: Path, header: Header) -> list[Path]:
@@ -90,6 +91,7 @@ def _read_file(path: Path) -> Header:
             metadata={key: _value(gguf, i) for key, i in keys.items() if not key.startswith("tokenizer.")},
             tensors={_tensor_name(gguf, i).decode(errors="replace"): _tensor_size(gguf, i) for i in indexes},
             n_vocab=_array_length(gguf, keys[_TOKENS]) if has_tokens else 0,
+            quantised_bytes=sum(_tensor_size(gguf, i) for i in indexes if _is_quantised(_tensor_type(gguf, i))),
         )
     finally:
         _close(gguf)

@@ -1,0 +1,67 @@
+"""What `forerun serve` would do, with nothing loaded or downloaded."""
+
+import os
+from dataclasses import asdict
+from typing import Any
+
+from server.cli.arguments import Invocation
+from server.cli.reference import sections, show
+from server.models import resolve_models
+from server.models.errors import HubUnreachableError
+from server.settings import ServerSettings
+from speculative.fit.machine import MIB
+from speculative.fit.report import plan_lines, plan_warnings
+from speculative.llama.devices import survey
+from speculative.llama.header import read_header
+from speculative.loading import plan_load
+from speculative.sampling_params import SamplingParams, recommended_sampling
+
+
+def list_devices(settings: ServerSettings) -> None:
+    machine = survey(settings.rpc)
+    for device in machine.devices:
+        print(f"{device.name}: {device.description}, {device.free // MIB} of {device.total // MIB} MiB free")
+    print(f"CPU: {machine.cores} cores, {machine.free // MIB} MiB free")
+
+
+def dry_run(invocation: Invocation[ServerSettings]) -> None:
+    try:
+        settings = resolve_models(invocation.settings.model_copy(update={"offline": True}))
+    except HubUnreachableError:
+        recommended, plan = {}, ["No plan yet: it needs the model's file, which `forerun pull` gets."]
+    else:
+        recommended, plan = _recommended(settings), _plan(settings)
+    _print_settings(invocation, recommended)
+    print("", *plan, *invocation.notes, sep="\n")
+
+
+def _plan(settings: ServerSettings) -> list[str]:
+    plan = plan_load(settings)
+    lines = [*plan_lines(plan), *(f"Warning: {line}" for line in plan_warnings(plan))]
+    return [f"Plan for {settings.model}", *(f"  {line}" for line in lines)]
+
+
+def _recommended(settings: ServerSettings) -> dict[str, Any]:
+    metadata = read_header(settings.model).metadata if settings.model else {}
+    params = recommended_sampling(
+        {key: f"{value:g}" for key, value in metadata.items() if isinstance(value, int | float)}
+    )
+    return {name: value for name, value in asdict(params).items() if value != getattr(SamplingParams(), name)}
+
+
+def _print_settings(invocation: Invocation[ServerSettings], recommended: dict[str, Any]) -> None:
+    def row(name: str, value: str, source: str) -> None:
+        print(f"  {name:<30} {value:<24} {source}".rstrip())
+
+    for title, options in sections(ServerSettings).items():
+        print(title.partition(". ")[0])
+        for option in options:
+            value, source = getattr(invocation.settings, option.name), invocation.sources.get(option.name)
+            if not source and option.name in recommended:
+                value, source = recommended[option.name], "the model's file"
+            text = show(value)
+            row(option.flags[0], "(hidden)" if option.secret and text else text or "(unset)", source or "default")
+    if variables := sorted(name for name in os.environ if name.startswith("GGML_")):
+        print("Read by llama.cpp")
+        for name in variables:
+            row(name, os.environ[name], "")
