@@ -1,5 +1,7 @@
 """A reply as a row of blocks that open, grow and close: the shape that Responses and Messages share."""
 
+import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -24,6 +26,13 @@ class Block:
     @property
     def text(self) -> str:
         return "".join(self.fragments)
+
+    def arguments(self) -> Json:
+        """A call's text as an object that can be sent on: a model may write 1e999, or half of a surrogate pair."""
+        value = json.loads(
+            self.text or "{}", parse_float=lambda text: float(text) if math.isfinite(float(text)) else text
+        )
+        return dict(json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace")))
 
 
 class BlockWriter(ABC):

@@ -1,6 +1,5 @@
 """Writes a reply in the Messages protocol."""
 
-import json
 import secrets
 
 from server.api.blocks import Block, BlockWriter, Json
@@ -67,7 +66,7 @@ def _content(block: Block) -> Json:
         return {"type": "thinking", "thinking": text, "signature": SIGNATURE if text else ""}
     if block.kind == "text":
         return {"type": "text", "text": text}
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": json.loads(text or "{}")}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": block.arguments()}
 
 
 def _delta(block: Block, delta: Json) -> Json:

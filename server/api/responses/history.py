@@ -23,6 +23,10 @@ class History:
     def items(self, body: ResponsesBody) -> list[Item]:
         """The previous response's input and output, then the body's input with each reference filled in."""
         given = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input or []
+        references = [item.id for item in given if item.kind == "item_reference"]
+        if len(set(references)) < len(references):
+            # Each is a few bytes that stand for a whole reply, so repeats would escape the limit on the body.
+            raise RequestError("input refers to one item twice.", param="input")
         items = [self._item(item.id or "") if item.kind == "item_reference" else item for item in given]
         if body.previous_response_id is None:
             return items

@@ -87,7 +87,7 @@ class ResponseWriter(BlockWriter):
         return super().encode(events)
 
     def started(self) -> list[Json]:
-        return [self._lifecycle("created"), self.keep_alive()]
+        return [self._lifecycle("created"), self._lifecycle("in_progress")]
 
     def opened(self, block: Block) -> list[Json]:
         added = _item_event("added", block, self._item(block, "in_progress"))
@@ -124,7 +124,9 @@ class ResponseWriter(BlockWriter):
         return [*events, _item_event("done", block, item)]
 
     def keep_alive(self) -> Json:
-        return self._lifecycle("in_progress")
+        """It comes often, so it leaves out the parts of the request that can be long."""
+        brief = {"instructions": None, "metadata": None, "text": None, "tools": [], "tool_choice": "auto"}
+        return {"type": "response.in_progress", "response": self.body() | brief}
 
     def finished(self, finished: Finished) -> list[Json]:
         if finished.reason == "length":
@@ -167,7 +169,7 @@ class ResponseWriter(BlockWriter):
             {"namespace": tool.namespace} if tool.namespace else {}
         )
         if tool.custom:
-            return item | {"type": "custom_tool_call", "input": custom_input(block.text)}
+            return item | {"type": "custom_tool_call", "input": custom_input(block)}
         return item | {"type": "function_call", "arguments": block.text}
 
 

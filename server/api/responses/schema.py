@@ -9,7 +9,8 @@ from server.api.fields import Body, EngineFields, Items, Parts, TokenLimit
 
 class ToolDefinition(Body):
     type: str = Field("function", description="`function`, `custom` or `namespace`. Any other is hosted, and skipped.")
-    name: str | None = None
+    # A namespace's name is repeated in each of its tools.
+    name: str | None = Field(None, max_length=1024)
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = Field(None, description="Arguments follow their schema either way.")

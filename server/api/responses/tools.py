@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from server.api.blocks import Json
+from server.api.blocks import Block, Json
 from server.api.responses.schema import ToolDefinition
 from server.errors import RequestError
 from server.request import Tool
@@ -45,10 +45,10 @@ def custom_arguments(text: object) -> str:
     return json.dumps({"input": text or ""}, ensure_ascii=False)
 
 
-def custom_input(arguments: str) -> str:
+def custom_input(call: Block) -> str:
     """If the model wrote something other than the one string, the tool gets all that it wrote."""
-    text = json.loads(arguments or "{}").get("input")
-    return text if isinstance(text, str) else arguments
+    text = call.arguments().get("input")
+    return text if isinstance(text, str) else call.text
 
 
 def echo(definitions: Iterable[ToolDefinition]) -> list[Json]:
