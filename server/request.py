@@ -76,3 +76,5 @@ class GenerationRequest:
     cache_salt: str = ""
     prediction: str = ""
     drafts: bool = True
+    # llama-server's `id_slot`: the only slot that may serve it.
+    slot: int | None = None

@@ -65,14 +65,12 @@ class Drafting:
     def _opening(self, work: Work) -> Opening | None:
         sequence, traits = work.sequence, self._traits
         # A replay carries no draft, or each further rejection would lengthen the backlog.
-        if sequence.backlog != 1 or sequence.decoder is None or not self._active[sequence.id]:
+        if sequence.backlog != 1 or not self._active[sequence.id]:
             return None
         following = self._memory.following(sequence)
         active = self._active[sequence.id]
         drafters = tuple(each for each in active if each in following or not isinstance(each, ModelDrafter))
-        # Each bound is on rows, and a pass emits as many tokens as it has rows at most.
-        bounds = [work.max_rows, traits.n_ctx_seq - len(sequence.tokens), traits.n_outputs, traits.n_batch]
-        limit = min(*bounds, sequence.decoder.remaining() or work.max_rows) - 1
+        limit = min(work.max_rows, traits.n_ctx_seq - len(sequence.tokens), traits.n_outputs, traits.n_batch) - 1
         return Opening(sequence, limit, free_undo(traits), drafters) if drafters and limit > 0 else None
 
     def _choose(self, round: Round) -> dict[Sequence, Draft]:
@@ -92,11 +90,11 @@ class Drafting:
             guesses = drafter.propose(sequence, limit)[:limit]
             if not all(0 <= guess.token < self._traits.n_vocab for guess in guesses):
                 raise ValueError("it drafted a token id that is out of range")
-            if guesses and sequence.decoder:
-                guesses = guesses[: sequence.decoder.allowed([guess.token for guess in guesses])]
         except Exception as error:
             self._fail(drafter, sequence, error)
             return []
+        if guesses and sequence.decoder:
+            return guesses[: sequence.decoder.allowed([guess.token for guess in guesses])]
         return guesses
 
     def _tell(self, sequence: Sequence, call: Callable[[Drafter], None], name: str | None = None) -> None:

@@ -26,7 +26,13 @@ class Stepper:
 
     def step(self, work: list[Work]) -> list[Outcome]:
         """In the order in which the passes ran."""
-        return list(self._run_all(self.drafting.plan(work)))
+        failed, limited = [], []
+        for item in work:
+            try:
+                limited.append(_within_token_limit(item))
+            except Exception as error:
+                failed.append(Outcome(item.sequence, error=error))
+        return [*failed, *self._run_all(self.drafting.plan(limited))]
 
     def _run_all(self, lanes: list[Lane]) -> Iterator[Outcome]:
         for together in into_passes(lanes, self.target.traits):
@@ -105,6 +111,13 @@ class Stepper:
                 return
             self.totals.rollbacks[rollback.value] += 1
         self.memory.advance(sequence, kept, rows.hidden)
+
+
+def _within_token_limit(work: Work) -> Work:
+    """Each row from the newest known token on emits one token at most, so rows past the limit would be wasted."""
+    sequence = work.sequence
+    remaining = sequence.decoder.remaining() if sequence.decoder else None
+    return Work(sequence, min(work.max_rows, sequence.backlog - 1 + remaining)) if remaining else work
 
 
 def _halved(draft: Draft) -> Draft:
