@@ -6,7 +6,7 @@ is back inside llama.cpp.
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -62,6 +62,8 @@ class Generation:
         # Each choice's tokens so far. The worker appends, so they may be ahead of the events.
         self.tokens: list[list[int]] = [[] for _ in range(choices)]
         self.on_cancel: Callable[[], None] | None = None
+        # False if the reader wants only the whole reply. Then tokens do not wake the event loop at all.
+        self.streamed = True
         self._doorbell = doorbell
         self._max_unread = max_unread
         self._unread: deque[tuple[int, Event]] = deque()
@@ -73,16 +75,17 @@ class Generation:
     def prompt_tokens(self) -> int:
         return sum(self.prompt_sizes)
 
-    def push(self, choice: int, events: Iterable[Event]) -> None:
+    def push(self, choice: int, events: Sequence[Event]) -> None:
         """From any thread, and never blocks."""
         if self._error is not None:
             return
-        if len(self._unread) >= self._max_unread:
+        if self.streamed and len(self._unread) >= self._max_unread:
             message = f"The client fell {self._max_unread} events behind the stream (see --max-unread-events)."
             self.fail(RequestError(message, status=408, code="slow_reader"))
             return
         self._unread.extend([(choice, event) for event in events])
-        self._doorbell.ring(self._ready)
+        if self.streamed or type(events[-1]) is Finished:
+            self._doorbell.ring(self._ready)
 
     def keep_alive(self) -> None:
         if not self._unread:

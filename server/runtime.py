@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from server.errors import RequestError
 from server.models import ModelError, resolve_models
-from server.service import Service
+from server.service import Service, shutting_down
 from server.settings import ServerSettings
 from speculative import Engine
 from speculative.errors import SpeculativeError
@@ -48,7 +48,7 @@ class Runtime:
         if self.failure is not None:
             raise RequestError("The server has failed. Its log has the cause.", status=503, code="server_failed")
         if self._stopping:
-            raise RequestError("The server is shutting down.", status=503, code="shutting_down")
+            raise shutting_down()
         if self.service is None:
             raise RequestError("Loading model", status=503, code="loading")
         return self.service
@@ -58,7 +58,7 @@ class Runtime:
         if not self._stopping:
             self._stopping = True
             if self.service is not None:
-                await asyncio.to_thread(_close, self.service, self.settings.shutdown_timeout)
+                await self.service.close(self.settings.shutdown_timeout)
 
     def _load(self) -> None:
         try:
@@ -95,7 +95,9 @@ class Runtime:
 
     def _ready(self, service: Service) -> None:
         if self._stopping:
-            _close(service, 0)
+            # It has had no request, so this is quick, and the loop may not live to await anything.
+            service.slots.stop(0)
+            service.engine.close()
         else:
             self.service = service
         self._settled.set()
@@ -105,8 +107,3 @@ class Runtime:
         self.failure = " ".join(reason.split())
         self._settled.set()
         self.on_change()
-
-
-def _close(service: Service, timeout: float) -> None:
-    service.slots.stop(timeout)
-    service.engine.close()

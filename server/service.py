@@ -3,10 +3,11 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from server.chat import ChatFormat, Prompt, ReplyDecoder
 from server.errors import ContextOverflowError, RequestError
@@ -63,6 +64,7 @@ class Service:
         self.metrics = Metrics(engine, self.slots)
         self._doorbell = Doorbell(loop)
         self._threads = asyncio.Semaphore(_PREPARING_THREADS)
+        self._closed = False
 
     async def start(self, *requests: GenerationRequest) -> Generation:
         """Queue the requests, all or none. Their choices are numbered in order.
@@ -116,6 +118,9 @@ class Service:
     async def off_loop(self, work: Callable[[], T]) -> T:
         """Run template, tokenizer or grammar work in a thread, under the time limit."""
         await self._threads.acquire()
+        if self._closed:
+            self._threads.release()
+            raise shutting_down()
         running = asyncio.ensure_future(asyncio.to_thread(work))
         # A thread cannot be stopped, so one that overruns keeps its place until it really ends.
         running.add_done_callback(self._thread_ended)
@@ -128,6 +133,16 @@ class Service:
         except InputError as error:
             raise RequestError(str(error)) from None
 
+    async def close(self, timeout: float) -> None:
+        """Give open requests `timeout` seconds, save the cache and free the model."""
+        await asyncio.to_thread(self.slots.stop, timeout)
+        self._closed = True
+        async with AsyncExitStack() as every_place:
+            # A thread that is still tokenising reads the model's memory.
+            for _ in range(_PREPARING_THREADS):
+                await every_place.enter_async_context(self._threads)
+            self.engine.close()
+
     def _thread_ended(self, running: "asyncio.Future[T]") -> None:
         self._threads.release()
         if not running.cancelled():
@@ -137,7 +152,7 @@ class Service:
     def _plan(self, request: GenerationRequest) -> _Plan:
         self._refuse_hopeless(request)
         check_request(request, self.settings)
-        sampling = replace(self.engine.sampling, **request.sampling)
+        sampling = self._sampling(request.sampling)
         prepared = self.chat.prepare(request)
         if not prepared.tokens:
             raise RequestError("The prompt is empty.", param="prompt")
@@ -154,6 +169,17 @@ class Service:
             enabled=request.drafts,
         )
         return _Plan(request, tuple(prepared.tokens), tuple(prepared.boundaries), hints, decoders, max_tokens == 0)
+
+    def _sampling(self, asked: Mapping[str, Any]) -> SamplingParams:
+        if biases := asked.get("logit_bias"):
+            vocabulary = self.engine.vocabulary
+            if len(biases) > vocabulary.size:
+                raise RequestError("logit_bias has more entries than the model has tokens.", param="logit_bias")
+            check_text(sum(len(key) for key in biases if isinstance(key, str)), self.settings)
+            # As in llama-server, a bias for a text applies to each of its tokens.
+            tokens = {key: vocabulary.tokenize(key) if isinstance(key, str) else [key] for key in biases}
+            asked = {**asked, "logit_bias": {token: bias for key, bias in biases.items() for token in tokens[key]}}
+        return replace(self.engine.sampling, **asked)
 
     def _prediction(self, request: GenerationRequest) -> tuple[int, ...]:
         if not (request.prediction and request.drafts):
@@ -175,6 +201,10 @@ class Service:
     def _longest_piece(self) -> int:
         vocabulary = self.engine.vocabulary
         return max(len(vocabulary.piece(token)) for token in range(vocabulary.size))
+
+
+def shutting_down() -> RequestError:
+    return RequestError("The server is shutting down.", status=503, code="shutting_down")
 
 
 def _for_choice(sampling: SamplingParams, index: int) -> SamplingParams:

@@ -91,6 +91,7 @@ async def read_bytes(http: Request, settings: ApiSettings) -> bytes:
 async def collect(http: Request, generation: Generation) -> list[Reply]:
     """Wait for the whole reply of each choice. A client that leaves cancels them."""
     events: list[list[Event]] = [[] for _ in range(generation.choices)]
+    generation.streamed = False
     with _until_disconnect(http.receive, generation):
         while batch := await generation.next_batch():
             for choice, event in merge_text(batch):

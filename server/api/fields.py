@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -26,6 +27,7 @@ Biases = Annotated[dict[str, Bias], Field(fail_fast=True)] | Items[tuple[StrictI
 
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _THINKING_PARTS = {"thinking", "reasoning", "redacted_thinking"}
+_TOKEN_ID = re.compile(r"\s*-?[0-9]{1,20}\s*")
 _RANDOM_SEEDS = (-1, 2**32 - 1)
 
 
@@ -57,7 +59,7 @@ class SamplingFields(Body):
     seed: int | None = Field(None, description="-1 is random. Choice i uses seed + i.")
     ignore_eos: bool | None = None
     logit_bias: Biases | None = Field(
-        None, description="Token id to bias, as an object or as pairs. false bans the token."
+        None, description="Token id or text to bias, as an object or as pairs. false bans the token."
     )
 
     def sampling(self) -> dict[str, Any]:
@@ -67,16 +69,17 @@ class SamplingFields(Body):
             # Clients send 64-bit seeds, and llama.cpp takes 32 bits.
             chosen["seed"] = None if self.seed in _RANDOM_SEEDS else self.seed % (2**32 - 1)
         if self.logit_bias is not None:
-            pairs = self.logit_bias.items() if isinstance(self.logit_bias, dict) else self.logit_bias
-            chosen["logit_bias"] = {_token_id(key): float("-inf") if bias is False else bias for key, bias in pairs}
+            chosen["logit_bias"] = {
+                key: float("-inf") if bias is False else bias for key, bias in _pairs(self.logit_bias)
+            }
         return chosen
 
 
-def _token_id(key: int | str) -> int:
-    try:
-        return int(key)
-    except ValueError:
-        raise RequestError("logit_bias: each key must be a token id (see /tokenize).", param="logit_bias") from None
+def _pairs(biases: Biases) -> list[tuple[int | str, Bias]]:
+    """An object's keys can only be text, so there digits are a token id."""
+    if isinstance(biases, dict):
+        return [(int(key) if _TOKEN_ID.fullmatch(key) else key, bias) for key, bias in biases.items()]
+    return biases
 
 
 class Speculative(Body):

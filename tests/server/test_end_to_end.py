@@ -25,14 +25,14 @@ def client(server):
 
 @pytest.fixture(scope="module")
 def generated(models):
-    with running(model=models / "llama.gguf", ctx_size=4096, parallel=4, kv_unified=True, temperature=0) as server:
+    with running(model=models / "llama.gguf", ctx_size=4096, temperature=0, spec_policy="fixed") as server:
         yield server
 
 
 def test_the_sdk_gets_a_sensible_answer_whole_and_streamed(client):
     whole = client.chat.completions.create(**QUESTION)
     with client.chat.completions.stream(**QUESTION, stream_options={"include_usage": True}) as stream:
-        assembled = stream.get_final_completion()
+        assembled = stream.until_done().current_completion_snapshot
     assert "Paris" in whole.choices[0].message.content
     assert assembled.choices[0].message.content == whole.choices[0].message.content
     assert assembled.usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens - 1
@@ -85,6 +85,7 @@ def test_eight_concurrent_requests_each_equal_their_solo_run(generated):
 def test_sampling_fields_reach_the_sampler_and_flags_are_their_defaults(generated):
     assert ok(generated.http.get("/props"))["default_generation_settings"]["params"]["temperature"] == 0
     assert text_of(chat(generated, max_tokens=4, logit_bias={str(ord("q")): 1000})) == "qqqq"
+    assert text_of(chat(generated, max_tokens=4, logit_bias=[["7", 1000]])) == "7777"
     greedy = text_of(chat(generated, max_tokens=30))
     hot = {"max_tokens": 30, "temperature": 100, "seed": 3, "top_p": 1, "min_p": 0}
     assert text_of(chat(generated, **hot)) != greedy

@@ -36,6 +36,21 @@ def test_a_step_wakes_the_loop_once_for_all_its_streams():
     asyncio.run(run())
 
 
+def test_a_reply_that_is_not_streamed_wakes_the_loop_only_at_its_end():
+    async def run():
+        loop = Mock(wraps=asyncio.get_running_loop())
+        whole = generation(Doorbell(loop), max_unread=2)
+        whole.streamed = False
+        for _ in range(5):
+            whole.push(0, [Text("a")])
+        loop.call_soon_threadsafe.assert_not_called()
+        whole.push(0, [END])
+        loop.call_soon_threadsafe.assert_called_once()
+        assert len(await whole.next_batch()) == 6
+
+    asyncio.run(run())
+
+
 def test_a_steps_events_are_one_write_with_neighbouring_text_merged():
     writes = []
 

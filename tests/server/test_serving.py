@@ -5,6 +5,7 @@ import logging
 import signal
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -42,6 +43,27 @@ def test_health_is_503_until_the_model_has_loaded(models):
         assert (refusal(health, 503)["message"], health.headers["retry-after"]) == ("Loading model", "1")
         assert (message.status_code, message.json()["type"]) == (503, "error")
         wait_until(lambda: server.http.get("/health").status_code == 200)
+
+
+def test_the_model_is_not_freed_under_a_request_that_is_being_prepared(models, monkeypatch):
+    engine = scripted_engine(models / "llama.gguf", lambda prompt: "a")
+    order, preparing, drained = [], threading.Event(), threading.Event()
+    monkeypatch.setattr(engine, "close", lambda: order.append("freed"))
+    with ThreadPoolExecutor() as pool, running(engine) as server:
+        prepare, stop = server.service.chat.prepare, server.service.slots.stop
+
+        def slowly(request):
+            preparing.set()
+            drained.wait(PATIENCE)
+            time.sleep(0.1)
+            order.append("prepared")
+            return prepare(request)
+
+        monkeypatch.setattr(server.service.chat, "prepare", slowly)
+        monkeypatch.setattr(server.service.slots, "stop", lambda timeout: (stop(timeout), drained.set()))
+        reply = pool.submit(server.http.post, CHAT, json=chat_body())
+        preparing.wait(PATIENCE)
+    assert (order, reply.result().status_code) == (["prepared", "freed"], 503)
 
 
 def test_a_damaged_model_stops_the_start_with_one_line(models, tmp_path):

@@ -41,3 +41,8 @@ BODIES = {
     "max_logprobs": lambda count: _body(logprobs=True, top_logprobs=count),
     "max_grammar_bytes": lambda size: _body(grammar='root ::= "a" #'.ljust(size, "x")),
 }
+
+
+def largest_allowed(name, limit):
+    # A grammar is measured together with a short note of what it is for.
+    return BODIES[name](limit - 100 if name == "max_grammar_bytes" else limit)

@@ -160,7 +160,6 @@ def test_the_newer_name_for_the_token_limit_wins():
         ({"temperature": "SECRET"}, "temperature"),
         ({"temperature": "NaN"}, "temperature"),
         ({"n": 0}, "n"),
-        ({"logit_bias": {"SECRET": 1}}, "logit_bias"),
         ({"tools": [{"type": "function"}]}, "tools[0].function"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS[:1], "tool_choice": TOOLS[1]}, "tool_choice"),

@@ -11,7 +11,7 @@ from server.api.chat_body import ChatBody
 from server.api.settings import ApiSettings
 from server.errors import RequestError
 from tests.support.exchanges import CHAT, chat_body, connect, ok, refusal, scripted_server, text_of
-from tests.support.oversized import BODIES
+from tests.support.oversized import BODIES, largest_allowed
 
 LIMITS = {
     "max_body_bytes": 20_000,
@@ -37,7 +37,7 @@ def server(models):
 
 @pytest.mark.parametrize("name", LIMITS)
 def test_a_limit_admits_its_value_and_names_itself_above(server, name):
-    ok(server.http.post(CHAT, content=BODIES[name](LIMITS[name])))
+    ok(server.http.post(CHAT, content=largest_allowed(name, LIMITS[name])))
     error = refusal(server.http.post(CHAT, content=BODIES[name](LIMITS[name] + 1)), 413 if "body" in name else 400)
     assert f"--{name.replace('_', '-')}" in error["message"]
 

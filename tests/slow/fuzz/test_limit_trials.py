@@ -12,7 +12,7 @@ import pytest
 
 from server.settings import ServerSettings
 from tests.support.exchanges import CHAT, chat, chat_body, ok, user
-from tests.support.oversized import BODIES
+from tests.support.oversized import BODIES, largest_allowed
 from tests.support.scripted import scripted_engine
 from tests.support.servers import process, running
 
@@ -54,7 +54,7 @@ def bounded(server, label):
 @pytest.mark.parametrize("name", BODIES)
 def test_a_request_at_a_limit_is_served_or_merely_overflows(server, name):
     with bounded(server, f"{name} at the limit"):
-        response = server.http.post(CHAT, content=BODIES[name](getattr(DEFAULTS, name)))
+        response = server.http.post(CHAT, content=largest_allowed(name, getattr(DEFAULTS, name)))
     assert response.status_code == 200 or response.json()["error"]["code"] == "context_length_exceeded", response.text
 
 

@@ -21,8 +21,10 @@ MIB = 1 << 20
 MOST_GROWTH = 8 * MIB
 # Each store is small enough to fill during the warm-up. After that, growth is a leak.
 ARGUMENTS = (
-    *("-c", 1536, "-np", 4, "-kvu", "-ub", 128, "--api-key", ",".join(KEYS)),
-    *("--cache-ram", 16, "--responses-store", 1, "--spec-lookup-history", 50_000),
+    *("-c", 512, "-np", 4, "-kvu", "-ub", 128, "--api-key", ",".join(KEYS)),
+    # So small a model gains nothing from drafts, and the priced policy would send few.
+    *("--spec-policy", "fixed", "--cache-disk", 32),
+    *("--cache-ram", 8, "--responses-store", 1, "--spec-lookup-ram", 4),
 )
 
 
@@ -41,7 +43,7 @@ def one_request(server, answers, number):
     body = protocol.body(talk, stream=stream, cache_salt=salt)
     if dice < 0.25:
         stage = rng.choice(STAGES)
-        body = protocol.body(replace(talk, max_tokens=400), stream=stream or stage in STAGES[-2:], cache_salt=salt)
+        body = protocol.body(replace(talk, max_tokens=200), stream=stream or stage in STAGES[-2:], cache_salt=salt)
         assert leave(rng, server, protocol.path, body, key, stage)[:12] in (b"", b"HTTP/1.1 200")
         return f"left {stage}"
     if dice < 0.27:
@@ -79,7 +81,7 @@ def test_no_5xx_no_wrong_text_no_stuck_slot_and_flat_memory(models, tmp_path):
     print(f"\n{kinds.total()} requests, {CLIENTS} at a time")
     print(*(f"{count:6} {kind}" for kind, count in sorted(kinds.items())), sep="\n")
     print(
-        *re.findall(r"^\w[\w:]*(?:park|cache_hits|rollbacks|requests|accepted_tokens)\w*_total\b.*", metrics, re.M),
+        *re.findall(r"^\w[\w:]*(?:parkings|cache_hits|rollbacks|requests|accepted_tokens)_total\b.*", metrics, re.M),
         sep="\n",
     )
     print("Resident MiB after each round:", *(f"{size / MIB:.1f}" for size in resident))

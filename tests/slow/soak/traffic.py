@@ -28,11 +28,11 @@ def talks(rng, count):
     def text(most_words):
         return " ".join(rng.choices(WORDS, k=rng.randint(2, most_words)))
 
-    systems = [text(70) for _ in range(8)]
+    systems = [text(25) for _ in range(8)]
     for _ in range(count):
-        turns = [[user(text(10)), {"role": "assistant", "content": text(10)}] for _ in range(rng.randint(0, 2))]
-        messages = [*(message for turn in turns for message in turn), user(text(10))]
-        yield Talk(rng.choice(systems), messages, rng.randint(1, 40), rng.random() < 0.15)
+        turns = [[user(text(5)), {"role": "assistant", "content": text(5)}] for _ in range(rng.randint(0, 2))]
+        messages = [*(message for turn in turns for message in turn), user(text(5))]
+        yield Talk(rng.choice(systems), messages, rng.choice([1, 5, 10, 20, 40, 100]), rng.random() < 0.15)
 
 
 @dataclass(frozen=True)
