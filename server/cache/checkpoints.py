@@ -24,19 +24,18 @@ REPLY_STRIDE = 128
 QUESTION_LENGTHS = (64, 256)
 # CPU kernels take rows four at a time.
 ROW_GROUP = 4
+UNNOTICED_SECONDS = 0.002
 
 
 def likely_places(prompt_length: int, boundaries: Sequence[int]) -> dict[int, float]:
     """The first boundaries end the tools and the system text; the last start the newest message and the reply."""
     inside = [boundary for boundary in boundaries if MIN_GAIN <= boundary < prompt_length]
-    # Text that is appended to a prompt can change how its last few tokens are split.
-    near_end = max(0, prompt_length - ROW_GROUP)
+    likely = [*inside[:2], *inside[-2:]]
+    if not inside or prompt_length - inside[-1] > MIN_GAIN:
+        # Text that is appended to a prompt can change how its last few tokens are split.
+        likely.append(max(0, prompt_length - ROW_GROUP))
     questions = [prompt_length - length for length in QUESTION_LENGTHS if length < prompt_length]
-    return (
-        dict.fromkeys(questions, ANYWHERE)
-        | dict.fromkeys(inside, BOUNDARY)
-        | dict.fromkeys((*inside[:2], *inside[-2:], near_end), LIKELY)
-    )
+    return dict.fromkeys(questions, ANYWHERE) | dict.fromkeys(inside, BOUNDARY) | dict.fromkeys(likely, LIKELY)
 
 
 def plan_marks(places: Places, start: int, end: int, *, limit: int, n_ubatch: int, min_step: int = 0) -> list[int]:
@@ -52,8 +51,13 @@ def plan_marks(places: Places, start: int, end: int, *, limit: int, n_ubatch: in
         elif gap >= max(MIN_GAIN if places[place] >= BOUNDARY else REPLY_STRIDE, min_step):
             marks.append(place - gap % ROW_GROUP)
     # Each stop costs an extra pass, about 1% of a whole micro-batch, so four in each stay within 5%.
-    affordable = max(2, 4 * (end - start) // n_ubatch)
-    return thin(marks[1:], places, min(limit, affordable), floor=start)
+    stops = max(2, 4 * (end - start) // n_ubatch)
+    return thin(marks[1:], places, min(limit, stops), floor=start)
+
+
+def affordable(seconds_each: float, seconds: float, wanted: int) -> int:
+    """How many checkpoints can be copied in so many seconds. A large window's can take as long as a batch."""
+    return wanted if seconds_each < UNNOTICED_SECONDS else min(wanted, int(seconds / seconds_each))
 
 
 def thin(lengths: Sequence[int], places: Places, limit: int, floor: int = 0) -> list[int]:

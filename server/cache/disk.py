@@ -3,11 +3,11 @@
 import logging
 import math
 import os
+import re
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from server.cache.format import (
@@ -26,7 +26,8 @@ from speculative.sequence import Snapshot
 
 logger = logging.getLogger(__name__)
 
-SUFFIX = ".forerun"
+# Any other file in the folder is left alone.
+_OWN_NAME = re.compile(r"[0-9a-f]{32}\.forerun")
 # A state that waits to be written is held in memory beyond every budget.
 MAX_WRITES = 2
 
@@ -49,9 +50,8 @@ class DiskCache:
         self._reader = ThreadPoolExecutor(1, "cache-reader")
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with suppress(PermissionError):
-                remove_partial_files(folder)
-            found = [(path.stat(), path) for path in folder.iterdir() if path.suffix == SUFFIX and path.is_file()]
+            remove_partial_files(folder)
+            found = [(path.stat(), path) for path in folder.iterdir() if _OWN_NAME.fullmatch(path.name)]
         except OSError as error:
             raise LoadError(f"--cache-dir {folder} cannot be used: {error.strerror}") from None
         for stat, path in sorted(found, key=lambda item: item[0].st_mtime):
@@ -69,7 +69,7 @@ class DiskCache:
         """Start to write a state. False if it is too large, or too many are waiting."""
         if not self.can_write or entry.state.nbytes > self.files.limit:
             return False
-        waiting = replace(entry)
+        waiting = Entry(entry.key, entry.stops, entry.nbytes, entry.state)
         self.unwritten.add(waiting)
         future = self._writer.submit(self._write, waiting)
         self._writes[future] = waiting
@@ -129,7 +129,7 @@ class DiskCache:
             self.discard(gone)
 
     def _write(self, entry: Entry[Snapshot]) -> Entry[Path] | None:
-        path = self._folder / f"{uuid.uuid4().hex}{SUFFIX}"
+        path = self._folder / f"{uuid.uuid4().hex}.forerun"
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             return Entry(entry.key, entry.stops, write_file(path, self._origin, entry.key.scope, entry.state), path)

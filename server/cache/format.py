@@ -8,7 +8,7 @@ import struct
 import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -127,8 +127,9 @@ def read_file(path: Path) -> tuple[Head, Snapshot]:
 
 def remove_partial_files(folder: Path) -> None:
     """Clear up after a process that was killed while it wrote."""
-    for path in folder.glob(f".*{PARTIAL_SUFFIX}"):
-        path.unlink(missing_ok=True)
+    with suppress(OSError):
+        for path in (*folder.glob(f".*{PARTIAL_SUFFIX}"), *folder.glob(f"*/.*{PARTIAL_SUFFIX}")):
+            path.unlink(missing_ok=True)
 
 
 def _sizes(length: int, part: Snapshot | Checkpoint) -> _Part:

@@ -29,7 +29,10 @@ class SlotActions:
         if not slot.length or slot.key.scope.owner != owner:
             # An empty file could only replace a useful one.
             raise RequestError(f"Slot {slot.id} holds nothing to save. GET /slots shows which do.")
-        return slot.key.scope, self._engine.save(slot.sequence)
+        snapshot = self._pool.save(slot)
+        if snapshot is None:
+            raise RequestError("There is no memory for a copy of the slot.", status=507)
+        return slot.key.scope, snapshot
 
     def erase(self, slot: Slot, owner: str) -> int:
         """Returns the tokens erased."""

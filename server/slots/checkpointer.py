@@ -1,12 +1,20 @@
 """Takes the slots' checkpoints, and keeps them within their count and their bytes."""
 
+import math
+import time
 from bisect import insort
 
-from server.cache.checkpoints import LIKELY, REPLY_STRIDE, plan_marks, thin
+from server.cache.checkpoints import LIKELY, REPLY_STRIDE, affordable, plan_marks, thin
 from server.cache.settings import CacheSettings
 from server.cache.shelf import MIN_GAIN
-from server.slots.run import Slot
+from server.slots.run import Slot, if_copied
 from speculative import Engine
+
+# The shares of the time for a prompt, and for a reply, that may go on copying checkpoints.
+PROMPT_SHARE = 0.02
+REPLY_SHARE = 0.005
+# Whatever they cost: the end of the system text, the last message, and the generation prompt.
+ALWAYS_AFFORDED = 3
 
 
 class Checkpointer:
@@ -17,6 +25,9 @@ class Checkpointer:
         self._limit = settings.ctx_checkpoints if wanted else 0
         self._min_step = settings.checkpoint_min_step
         self._byte_limit = byte_limit
+        # The fastest copy so far, which a busy moment does not spoil, and by that what a checkpoint now costs.
+        self._seconds_per_byte = math.inf
+        self._seconds = 0.0
 
     @property
     def nbytes(self) -> int:
@@ -24,13 +35,15 @@ class Checkpointer:
 
     def begin(self, slot: Slot, parting: int) -> None:
         """Plan for the rest of a prompt, which was seen to part from another at `parting`."""
-        slot.marks, slot.next_reply_mark = [], 0
+        checkpoints = slot.sequence.checkpoints
+        slot.marks, slot.checkpointed = [], checkpoints[-1].length if checkpoints else 0
+        slot.checkpointed_at = time.perf_counter()
         if not self._limit:
             return
         if parting:
             slot.places[parting] = LIKELY
         # This is the end of the last reply. Until now the state itself stood there, and needed no checkpoint.
-        if _since_checkpoint(slot) >= MIN_GAIN:
+        if slot.length - slot.checkpointed >= MIN_GAIN:
             self._take(slot)
         slot.marks = plan_marks(
             slot.places,
@@ -47,15 +60,18 @@ class Checkpointer:
             slot.places[length] = LIKELY
             insort(slot.marks, length)
 
-    def after_step(self, slot: Slot) -> None:
+    def after_step(self, slot: Slot, prompt_rate: float) -> None:
+        """`prompt_rate` is in tokens a second."""
         if slot.marks and slot.length >= slot.marks[0]:
-            del slot.marks[0]
             self._take(slot)
-        elif self._limit and slot.sequence.generating and slot.length >= slot.next_reply_mark:
+            reading = slot.sequence.backlog / prompt_rate
+            limit = max(ALWAYS_AFFORDED, affordable(self._seconds, PROMPT_SHARE * reading, len(slot.marks)))
+            slot.marks = thin(slot.marks[1:], slot.places, limit, floor=slot.length)
+        elif self._limit and slot.sequence.generating and slot.length - slot.checkpointed >= REPLY_STRIDE:
             # A reply that comes back as history may be split into other tokens anywhere.
-            if _since_checkpoint(slot) >= REPLY_STRIDE:
+            writing = time.perf_counter() - slot.checkpointed_at
+            if affordable(self._seconds, REPLY_SHARE * writing, 1):
                 self._take(slot)
-            slot.next_reply_mark = slot.length + REPLY_STRIDE - _since_checkpoint(slot) % REPLY_STRIDE
 
     def enforce(self) -> None:
         for slot in self._slots:
@@ -65,18 +81,21 @@ class Checkpointer:
             _thin(largest, len(largest.sequence.checkpoints) - 1)
 
     def _take(self, slot: Slot) -> None:
-        if self._limit:
-            self._engine.checkpoint(slot.sequence)
-            self.enforce()
+        if not self._limit:
+            return
+        began = time.perf_counter()
+        checkpoint = if_copied(slot, lambda: self._engine.checkpoint(slot.sequence))
+        slot.checkpointed_at = time.perf_counter()
+        # Even if thinning drops it at once, the next is not due for a whole stride.
+        slot.checkpointed = slot.length
+        if checkpoint and checkpoint.nbytes:
+            self._seconds_per_byte = min(self._seconds_per_byte, (slot.checkpointed_at - began) / checkpoint.nbytes)
+            self._seconds = self._seconds_per_byte * checkpoint.nbytes
+        self.enforce()
 
 
 def _bytes(slot: Slot) -> int:
     return sum(checkpoint.nbytes for checkpoint in list(slot.sequence.checkpoints))
-
-
-def _since_checkpoint(slot: Slot) -> int:
-    checkpoints = slot.sequence.checkpoints
-    return slot.length - (checkpoints[-1].length if checkpoints else 0)
 
 
 def _thin(slot: Slot, limit: int) -> None:

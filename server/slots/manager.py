@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from server.cache.budget import choose_budget
-from server.cache.format import Origin
+from server.cache.format import Origin, remove_partial_files
 from server.cache.keys import digest
 from server.cache.store import PromptCache
 from server.errors import QueueFullError, RequestError
@@ -56,6 +56,8 @@ class SlotManager:
         # When draining must end, once it has begun.
         self._deadline: float | None = None
 
+        if settings.slot_save_path:
+            remove_partial_files(settings.slot_save_path)
         budget = choose_budget(settings, free_memory=host_memory()[0])
         self.origin = Origin(engine.identity, engine.vocabulary.size)
         self._cache = PromptCache(settings, budget, self.origin, engine.traits.needs_checkpoints, self._wake)
@@ -121,7 +123,7 @@ class SlotManager:
                 "limit": self._settings.max_queue,
             },
             "cache": {
-                "cells_used": min(traits.n_ctx, sum(max(0, slot.length - slot.shared) for slot in self._pool.slots)),
+                "cells_used": min(traits.n_ctx, self._pool.cells_used),
                 "cells_total": traits.n_ctx,
                 "checkpoint_bytes": self._pool.checkpointer.nbytes,
                 "ram": describe_shelf(self._cache.ram),

@@ -2,16 +2,17 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from server.cache.budget import Budget
 from server.cache.keys import Key, Scope
 from server.cache.settings import CacheSettings
-from server.cache.shelf import worth_copying
+from server.cache.shelf import Entry, worth_copying
 from server.cache.store import PromptCache
 from server.slots.checkpointer import Checkpointer
-from server.slots.lookup import Found, Tier
-from server.slots.run import Run, Slot
-from speculative import Engine
+from server.slots.lookup import Found
+from server.slots.run import Run, Slot, if_copied
+from speculative import Engine, Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -42,33 +43,23 @@ class Pool:
     def pinned(self, run: Run) -> Slot | None:
         return None if run.job.slot is None else self.slots[run.job.slot % len(self.slots)]
 
+    @property
+    def cells_used(self) -> int:
+        """An estimate: the engine does not say which cells forks really share."""
+        lengths = [(slot.length, slot.shared) for slot in self.slots]
+        return max(sum(max(0, length - shared) for length, shared in lengths), max(lengths)[0])
+
     def prepare(self, run: Run, found: Found) -> Slot | None:
         """An idle slot that holds what was found. None if running requests leave no room for that."""
-        if found.saved and found.saved in self._cache.ram:
-            self._cache.ram.touch(found.saved)
-            if not worth_copying(found.length - run.key.common(found.saved.key), found.length):
-                # The slot will hold it all, and the RAM is needed for what the slot holds now.
-                self._cache.ram.remove(found.saved)
+        if found.saved:
+            return self._restore(run, found.saved)
         slot = self._choose(run, found.slot)
         if slot is found.slot:
             return slot
         self.clear(slot)
-        if found.slot and worth_copying(found.reach, found.length):
-            if self._fork(found.slot, slot, found.reach):
-                return slot
+        if found.slot and worth_copying(found.reach, found.length) and not self._fork(found.slot, slot, found.reach):
             # The context cannot hold it twice.
             return None if found.slot.run else (self.pinned(run) or found.slot)
-        if not found.saved:
-            return slot
-        snapshot = found.saved.state
-        if self.with_room(lambda: self._engine.restore(slot.sequence, snapshot)):
-            return slot
-        if self._engine.free_cells < found.length and len(self.idle) < len(self.slots):
-            if found.tier is Tier.RAM and found.saved not in self._cache.ram:
-                self._cache.ram.add(found.saved)
-            return None
-        logger.warning("llama.cpp refused a cached state of %d tokens, so they are evaluated again", found.length)
-        self._cache.erase(found.saved.key)
         return slot
 
     def begin(self, slot: Slot, run: Run, parting: int = 0) -> int:
@@ -148,17 +139,22 @@ class Pool:
             if not self._loss(other) or self._keep(other):
                 self.clear(other)
         sequence, tokens = slot.sequence, list(slot.sequence.tokens)
-        run.add_counts(sequence.counts)
-        self._engine.restore(sequence, self._engine.save(sequence))
-        self._engine.begin(sequence, tokens, run.job.decoder, run.job.hints)
-        slot.parent, slot.shared = None, 0
+        if snapshot := self.save(slot):
+            run.add_counts(sequence.counts)
+            self._engine.restore(sequence, snapshot)
+            self._engine.begin(sequence, tokens, run.job.decoder, run.job.hints)
+            slot.parent, slot.shared = None, 0
+
+    def save(self, slot: Slot) -> Snapshot | None:
+        return if_copied(slot, lambda: self._engine.save(slot.sequence))
 
     def write_next(self, *, exactly: bool) -> bool:
         """Offer the disk the most recently used state that it lacks. False if there is none."""
         for slot in sorted(self.idle, key=lambda slot: -slot.last_used):
             if self._caching and not slot.offered and self._cache.wanted_on_disk(slot.key, exactly=exactly):
                 slot.offered = True
-                self._cache.write(self._cache.entry(slot.key, self._engine.save(slot.sequence)))
+                if snapshot := self.save(slot):
+                    self._cache.write(self._cache.entry(slot.key, snapshot))
                 return True
         entry = self._cache.next_to_write(exactly=exactly) if self._caching else None
         if entry:
@@ -197,20 +193,37 @@ class Pool:
         return lost if worth_copying(lost, slot.length) else 0
 
     def _keep(self, slot: Slot) -> bool:
-        try:
-            return self._cache.keep(slot.key, lambda: self._engine.save(slot.sequence))
-        except MemoryError:
-            logger.warning("There is no memory to save %d tokens of slot %d", slot.length, slot.id)
-            return False
+        return bool(if_copied(slot, lambda: self._cache.keep(slot.key, lambda: self._engine.save(slot.sequence))))
+
+    def _restore(self, run: Run, saved: Entry[Snapshot]) -> Slot | None:
+        ram, length = self._cache.ram, len(saved.key)
+        # A state that the prompt goes on from leaves RAM, which is needed for what the slots hold now.
+        taken = saved in ram and not worth_copying(length - run.key.common(saved.key), length)
+        if taken:
+            ram.remove(saved)
+        elif saved in ram:
+            ram.touch(saved)
+        slot = self._choose(run, None)
+        self.clear(slot)
+        if self.with_room(lambda: self._engine.restore(slot.sequence, saved.state)):
+            return slot
+        if self._engine.free_cells < length and len(self.idle) < len(self.slots):
+            if taken:
+                ram.add(saved)
+            return None
+        logger.warning("llama.cpp refused a cached state of %d tokens, so they are evaluated again", length)
+        self._cache.erase(saved.key)
+        return slot
 
     def _fork(self, source: Slot, slot: Slot, reach: int) -> bool:
-        forked = self.with_room(lambda: self._engine.fork(source.sequence, slot.sequence), spare=source)
+        fork = partial(self._engine.fork, source.sequence, slot.sequence)
+        forked = self.with_room(lambda: bool(if_copied(source, fork)), spare=source)
         if forked and self._engine.traits.unified:
             slot.parent, slot.shared = source.run, reach
         return forked
 
     def _note_neighbours(self) -> None:
-        in_use = sum(slot.length - slot.shared for slot in self.slots)
+        in_use = self.cells_used
         for slot in self.slots:
             if slot.run:
                 slot.stranded = max(slot.stranded, in_use - slot.length)

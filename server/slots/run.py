@@ -1,10 +1,13 @@
 """The slot manager's records: a job from arrival to its end, and a slot."""
 
+import logging
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from server.cache.checkpoints import likely_places
 from server.cache.keys import Key, Scope, digest
@@ -12,7 +15,12 @@ from server.cache.shelf import Entry
 from server.events import Progress, Usage
 from server.slots.job import Job
 from server.slots.scheduler import Demand
+from speculative.errors import EvaluationError
 from speculative.sequence import DraftCounts, Sequence, Snapshot
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 # No generation prompt is longer.
 GENERATION_PROMPT_TOKENS = 32
@@ -94,7 +102,9 @@ class Slot:
     last_used: int = 0
     # Lengths ahead, ascending, at which to take a checkpoint.
     marks: list[int] = field(default_factory=list)
-    next_reply_mark: int = 0
+    # The length and the time of the last one.
+    checkpointed: int = 0
+    checkpointed_at: float = 0.0
     # The run that it was forked from, and the cells that they hold together.
     parent: Run | None = None
     shared: int = 0
@@ -119,3 +129,12 @@ class Slot:
     def demand(self) -> Demand:
         backlog = self.sequence.backlog
         return Demand(self.sequence.generating, backlog, self.marks[0] - self.length if self.marks else backlog)
+
+
+def if_copied(slot: Slot, copy: Callable[[], Result]) -> Result | None:
+    """Run something that copies a slot's state. A copy only saves time, so one that fails must end nothing."""
+    try:
+        return copy()
+    except (MemoryError, EvaluationError) as error:
+        logger.warning("The %d tokens of slot %d could not be copied: %r", slot.length, slot.id, error)
+        return None

@@ -35,9 +35,10 @@ class Worker:
         self._cache = cache
         self._caching = caching
         self._on_leave = on_leave
-        # From parking a request until another ends. To admit any before would only park it again.
+        # From when the engine has had no room until a request ends. To admit any before would fail the same way.
         self._crowded = False
-        self._prompt_rate = 0.0
+        # Tokens a second.
+        self._prompt_rate = 1.0
 
     @property
     def has_jobs(self) -> bool:
@@ -115,8 +116,11 @@ class Worker:
             if found is None:
                 return True
         source = found or Found()
-        slot = self._pool.prepare(run, source) if self._fits(run, source) else None
+        if not self._fits(run, source):
+            return False
+        slot = self._pool.prepare(run, source)
         if slot is None:
+            self._crowded = True
             return False
         self.waiting.remove(run)
         run.fetch = None
@@ -158,16 +162,13 @@ class Worker:
         outcomes = self._engine.step([Work(slot.sequence, rows) for _, slot, rows in batch])
         now = time.perf_counter()
 
-        prompt_rows, starved = 0, False
-        for (run, slot, _), outcome in zip(batch, outcomes, strict=True):
-            prompt_rows += outcome.prompt_rows
-            starved |= outcome.starved
-            self.stats.prompt_tokens += outcome.prompt_rows
-            self._report(run, slot, outcome, now)
-        if prompt_rows:
+        if prompt_rows := sum(outcome.prompt_rows for outcome in outcomes):
             self.changed = True
+            self.stats.prompt_tokens += prompt_rows
             self._time_prompt(prompt_rows, now - began)
-        if starved:
+        for (run, slot, _), outcome in zip(batch, outcomes, strict=True):
+            self._report(run, slot, outcome, now)
+        if any(outcome.starved for outcome in outcomes):
             # A request that has just ended may have made the room.
             if len(self.running) == len(shares):
                 self._relieve()
@@ -196,7 +197,7 @@ class Worker:
                     logger.exception("The reply could not be completed", extra=run.tag)
                     report_failure(run, RequestError("The reply could not be completed.", status=500))
         elif slot.run is run:
-            self._pool.checkpointer.after_step(slot)
+            self._pool.checkpointer.after_step(slot, self._prompt_rate)
 
     def _time_prompt(self, rows: int, seconds: float) -> None:
         # A short chunk is slow for each row. Were it believed, the next would be shorter still.

@@ -142,6 +142,17 @@ def test_a_prompt_that_the_engine_refuses_is_a_400(llama, prompt):
         assert rig.ask(random_prompt(8)).reply
 
 
+def test_with_no_memory_for_any_copy_requests_still_get_their_text(models, tmp_path):
+    def no_memory(*_):
+        raise MemoryError
+
+    engine = load(model := models / "qwen35.gguf", ctx_size=256)
+    engine.save = engine.checkpoint = engine.fork = no_memory
+    with managing(engine, cache_dir=tmp_path) as rig:
+        clients = rig.together(*(rig.client(random_prompt(40, n // 2), 100) for n in range(3)))
+    assert_as_cold(model, *clients)
+
+
 def test_when_the_worker_dies_every_open_request_is_told(llama):
     engine = load(llama, parallel=1)
     engine.step = explode

@@ -1,10 +1,13 @@
 """What is reused, from where, and that it never changes the answer."""
 
+import itertools
 import logging
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from server.slots import checkpointer
 from tests.support.cache_scenarios import SCENARIOS
 from tests.support.engines import random_prompt
 from tests.support.slots import assert_as_cold, managing, prose
@@ -174,6 +177,20 @@ def test_checkpoints_stay_within_their_bytes(hybrid):
         note = lambda _: sizes.append(rig.status()["cache"]["checkpoint_bytes"])  # noqa: E731
         rig.together(*(rig.client(chat, 1, on_progress=note) for chat in chats))
     assert 0.9 * 2**20 < max(sizes) <= 2**20
+
+
+def test_checkpoints_that_are_slow_to_copy_are_taken_only_at_the_likeliest_places(hybrid, monkeypatch):
+    with managing(hybrid, spec_type="none", ubatch_size=64) as rig:
+        take, taken, clock = rig.engine.checkpoint, [], itertools.count()
+        monkeypatch.setattr(rig.engine, "checkpoint", lambda seq: taken.append(seq.evaluated) or take(seq))
+        # By this clock a checkpoint takes as long as anything else does.
+        monkeypatch.setattr(checkpointer, "time", SimpleNamespace(perf_counter=lambda: 1000.0 * next(clock)))
+        chat = rig.chat(LONG[:100], "Hi")
+        for turn in range(8):
+            chat = chat.then(prose(20, turn), prose(20, turn))
+        rig.ask(chat, 150)
+    assert len(taken) == 4
+    assert (taken[0], taken[-1]) == (chat.boundaries[1], chat.boundaries[-1])
 
 
 def test_one_log_line_says_what_was_reused_and_where_the_prompt_diverged(models, caplog):

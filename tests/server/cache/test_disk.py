@@ -1,0 +1,171 @@
+"""--cache-dir. Whatever happens to its files, the answer is a cold run's."""
+
+import os
+import signal
+import threading
+
+import pytest
+
+from server.cache import disk
+from speculative import LoadError
+from tests.support.engines import random_prompt
+from tests.support.servers import PATIENCE, process, wait_until
+from tests.support.slots import assert_as_cold, managing, prose
+
+PROMPT = random_prompt(100)
+
+
+@pytest.fixture
+def model(models):
+    return models / "qwen35.gguf"
+
+
+def files(folder):
+    return sorted(folder.glob("*.forerun"))
+
+
+def ask_once(model, folder, prompt=PROMPT, **settings):
+    with managing(model, cache_dir=folder, **settings) as rig:
+        return rig.ask(prompt)
+
+
+def test_a_pause_writes_slots_and_ram_off_the_worker_thread(model, tmp_path, monkeypatch):
+    write, threads = disk.write_file, set()
+    monkeypatch.setattr(disk, "write_file", lambda *args: threads.add(threading.current_thread().name) or write(*args))
+    folder = tmp_path / "new" / "cache"
+    with managing(model, cache_dir=folder, cache_write_delay=0.05, parallel=1) as rig:
+        rig.together(rig.client(PROMPT), rig.client(random_prompt(100, 1)))
+        wait_until(lambda: rig.status()["cache"]["disk"]["entries"] == 2)
+    assert [path.stat().st_mode & 0o777 for path in (folder, *files(folder))] == [0o700, 0o600, 0o600]
+    assert threads == {"cache-writer_0"}
+
+
+def test_a_conversation_keeps_one_file_as_it_grows(model, tmp_path):
+    prompt = PROMPT
+    for turn in range(3):
+        client = ask_once(model, tmp_path, prompt)
+        assert (client.cached > 0, len(files(tmp_path))) == (turn > 0, 1)
+        prompt = [*prompt, *client.reply, *random_prompt(30, turn + 1)]
+
+
+def test_with_no_ram_a_displaced_conversation_comes_back_from_disk(model, tmp_path):
+    with managing(model, cache_dir=tmp_path, cache_ram=0, parallel=1) as rig:
+        rig.ask(PROMPT)
+        rig.ask(random_prompt(50, 1))
+        wait_until(lambda: rig.status()["cache"]["disk"]["entries"])
+        hit = rig.ask(PROMPT)
+        assert rig.stats.cached_tokens == {"disk": 96}
+    assert_as_cold(model, hit)
+
+
+def test_a_slow_file_holds_up_only_the_requests_that_need_it_and_is_read_once(model, tmp_path, monkeypatch):
+    ask_once(model, tmp_path)
+    read, reads, release = disk.read_file, [], threading.Event()
+    monkeypatch.setattr(disk, "read_file", lambda path: reads.append(path) or (release.wait(PATIENCE) and read(path)))
+    with managing(model, cache_dir=tmp_path) as rig:
+        waiting = rig.submit(rig.client(PROMPT), rig.client(PROMPT))
+        rig.ask(random_prompt(20, 1))
+        assert not any(client.steps for client in waiting)
+        release.set()
+        assert [client.wait().cached for client in waiting] == [96, 96]
+    assert len(reads) == 1
+
+
+def flip(data, index):
+    return data[:index] + bytes([data[index] ^ 0x40]) + data[index + 1 :]
+
+
+@pytest.mark.parametrize(
+    ("damage", "complaint"),
+    [
+        (lambda data: flip(data, 40), "fails its checksum"),
+        (lambda data: flip(data, len(data) // 2), "fails its checksum"),
+        (lambda data: data[:-100], "not as long"),
+        (lambda data: b"", "cut short"),
+    ],
+)
+def test_a_damaged_file_is_a_logged_miss_and_is_replaced(model, tmp_path, caplog, damage, complaint):
+    first = ask_once(model, tmp_path)
+    [path] = files(tmp_path)
+    path.write_bytes(damage(path.read_bytes()))
+    second = ask_once(model, tmp_path)
+    assert (second.cached, second.reply) == (0, first.reply)
+    assert complaint in caplog.text
+    assert (path.exists(), len(files(tmp_path))) == (False, 1)
+
+
+def test_a_file_that_vanishes_is_a_miss(model, tmp_path):
+    first = ask_once(model, tmp_path)
+    with managing(model, cache_dir=tmp_path) as rig:
+        files(tmp_path)[0].unlink()
+        second = rig.ask(PROMPT)
+    assert (second.cached, second.reply) == (0, first.reply)
+
+
+def test_a_state_that_llama_cpp_refuses_is_a_logged_miss(model, tmp_path, caplog):
+    first = ask_once(model, tmp_path)
+    [path] = files(tmp_path)
+    head, snapshot = disk.read_file(path)
+    disk.write_file(path, head.origin, head.scope, type(snapshot)(snapshot.tokens, b"?" * 99, {}, snapshot.checkpoints))
+    second = ask_once(model, tmp_path)
+    assert (second.cached, second.reply) == (0, first.reply)
+    assert "refused" in caplog.text
+
+
+def test_files_of_another_model_setting_or_release_are_passed_over_and_left(models, tmp_path, caplog):
+    ask_once(models / "llama.gguf", tmp_path)
+    newer, notes = tmp_path / f"{0:032x}.forerun", tmp_path / "notes.forerun"
+    newer.write_bytes(b"FORERUN\0\2" + bytes(100))
+    notes.write_text("mine")
+    assert ask_once(models / "gemma3.gguf", tmp_path).cached == 0
+    assert ask_once(models / "llama.gguf", tmp_path, cache_type_k="f32").cached == 0
+    assert ask_once(models / "llama.gguf", tmp_path).cached == 99
+    assert all(words in caplog.text for words in ("another model", "another KV cache types", "version 2"))
+    assert (newer.exists(), notes.exists()) == (True, True)
+
+
+def test_a_full_disk_is_logged_and_not_tried_for_ever(model, tmp_path, caplog, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with managing(model, cache_dir=tmp_path, cache_write_delay=0) as rig:
+        rig.ask(PROMPT)
+        wait_until(lambda: "No space left" in caplog.text)
+    assert caplog.text.count("No space left") == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_that_cannot_be_made_stops_the_start(model, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(LoadError, match="--cache-dir"):
+        ask_once(model, tmp_path / "file")
+
+
+# The server, killed when its second file is written but not yet in place.
+KILLED_IN_A_WRITE = """
+import itertools, os, signal, sys
+from server.cli.main import main
+writes = itertools.count()
+os.fsync = lambda file: next(writes) and (os.ftruncate(file, 1000), os.kill(os.getpid(), signal.SIGKILL))
+sys.argv.insert(1, "serve")
+sys.exit(main())
+"""
+
+
+def test_kill_9_in_a_write_loses_only_that_write_and_sigterm_loses_nothing(model, tmp_path):
+    def ask(server, seed):
+        body = {"prompt": prose(200, seed), "max_tokens": 20, "temperature": 0}
+        reply = server.http.post("/v1/completions", json=body).json()
+        return reply["choices"][0]["text"], reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= 190
+
+    flags = ("-m", model, "-c", 2048, "--cache-dir", tmp_path)
+    with process(*flags, "--cache-write-delay", 0.5, command=("-c", KILLED_IN_A_WRITE)) as server:
+        first, _ = ask(server, 1)
+        wait_until(lambda: files(tmp_path))
+        second, _ = ask(server, 2)
+        assert server.process.wait(PATIENCE) == -signal.SIGKILL
+    assert len(list(tmp_path.iterdir())) == 2
+    with process(*flags, "--cache-write-delay", 1000) as server:
+        assert [ask(server, 1), ask(server, 2)] == [(first, True), (second, False)]
+    assert [path.suffix for path in tmp_path.iterdir()] == [".forerun"] * 2

@@ -1,0 +1,46 @@
+"""Branching conversations, cancels, pins and two owners at once, in a context and a cache too small for them."""
+
+import os
+import random
+
+import pytest
+
+from speculative import SamplingParams
+from tests.support.servers import wait_until
+from tests.support.slots import assert_as_cold, managing, prose
+
+SETTINGS = [
+    ("qwen35", {"cache_ram": 1}),
+    ("gemma3", {"cache_ram": 0, "ctx_checkpoints": 2}),
+    ("llama", {"cache_idle_slots": False}),
+    ("qwen35", {"spec_type": "lookup", "kv_unified": False, "parallel": 2, "ctx_size": 1024}),
+]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TRAFFIC_SEEDS", len(SETTINGS)))))
+def test_every_request_that_stays_gets_its_cold_reply(models, tmp_path, seed):
+    (name, settings), dice = SETTINGS[seed % len(SETTINGS)], random.Random(seed)
+    model, finished = models / f"{name}.gguf", []
+    with managing(model, **{"ctx_size": 512, "ubatch_size": 64, "cache_dir": tmp_path, **settings}) as rig:
+        chats = [rig.chat(prose(120, n), "Hi") for n in range(2)]
+        for _ in range(4):
+            staying, leaving = [], []
+            for _ in range(5):
+                chat = dice.choice([each for each in chats if len(each.tokens) < 300]).then(
+                    "Ok", prose(30, dice.randrange(3))
+                )
+                chats.append(chat)
+                params = SamplingParams(temperature=dice.choice([0, 1]), seed=dice.randrange(99))
+                fields = {"owner": dice.choice("aab"), "slot": dice.choice([None, None, None, 0, 1])}
+                if moment := dice.choice([None, None, None, "on_progress", "on_tokens"]):
+                    fields[moment] = lambda client: rig.manager.cancel(client.job)
+                client = rig.client(chat, dice.choice([2, 10, 60]), params, cache_prompt=dice.random() < 0.9, **fields)
+                (leaving if moment else staying).append(client)
+            rig.submit(*dice.sample(staying + leaving, 5))
+            finished += [client.wait() for client in staying]
+        wait_until(lambda: sum(rig.stats.endings.values()) == 20)
+        assert not any(slot["is_processing"] for slot in rig.status()["slots"])
+        assert "failed" not in rig.stats.endings
+        assert rig.stats.cached_tokens
+        assert not rig.engine.totals.drafter_faults
+    assert_as_cold(model, *finished)
