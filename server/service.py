@@ -226,6 +226,7 @@ def _job(plan: _Plan, decoder: ReplyDecoder, generation: Generation, choice: int
         owner=plan.request.owner,
         cache_salt=plan.request.cache_salt,
         cache_prompt=plan.request.cache_prompt,
+        slot=plan.request.slot,
     )
 
 

@@ -98,6 +98,7 @@ class EngineFields(SamplingFields):
     cache_salt: str | None = Field(
         None, description="Requests share cached state only under one salt.", max_length=1024
     )
+    id_slot: int | None = Field(None, description="The slot to run in. -1 is any.")
     speculative: bool | Speculative | None = Field(None, description="false turns drafts off for this request.")
     speculative_n_max: int | None = Field(None, alias="speculative.n_max", description="0 turns drafts off.")
     prediction: Prediction | None = Field(None, description="Text that the reply is expected to resemble.")
@@ -109,6 +110,7 @@ class EngineFields(SamplingFields):
             "sampling": self.sampling(),
             "cache_prompt": self.cache_prompt is not False,
             "cache_salt": self.cache_salt or "",
+            "slot": self.id_slot if self.id_slot is not None and self.id_slot >= 0 else None,
             "prediction": flatten(self.prediction.content, separator="") if self.prediction else "",
             "drafts": self.speculative is not False and n_max != 0,
         }

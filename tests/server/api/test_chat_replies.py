@@ -171,6 +171,12 @@ def test_a_salt_keeps_cached_prompts_and_learnt_text_apart(server):
     assert other["draft_n_accepted"] < 10 < same["draft_n_accepted"]
 
 
+def test_id_slot_names_the_slot(server):
+    for slot in (2, 1):
+        usage = chat(server, "s" * (500 + slot), id_slot=slot)["usage"]
+        assert ok(server.http.get("/slots"))[slot]["n_tokens"] == usage["total_tokens"] - 1
+
+
 def test_cache_prompt_false_evaluates_the_whole_prompt(server):
     chat(server)
     assert chat(server, cache_prompt=False)["timings"]["cache_n"] == 0

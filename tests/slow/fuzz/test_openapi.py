@@ -1,10 +1,13 @@
 """schemathesis on the server's own OpenAPI description, against a real process on loopback."""
 
+import json
 import os
+from collections import Counter
 
 import pytest
 import schemathesis
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import (
     content_type_conformance,
@@ -12,34 +15,61 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
-from tests.support.exchanges import chat, ok, text_of, wait_for_load
+from server.app import create_app
+from server.settings import ServerSettings
+from tests.support.exchanges import chat, ok, text_of, user, wait_for_load
 from tests.support.servers import PATIENCE, process
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "100"))
 CHECKS = [not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance]
+DOCUMENT = create_app(ServerSettings()).openapi()
+OPERATIONS = [result.ok() for result in schemathesis.openapi.from_dict(DOCUMENT).get_all_operations()]
+
+
+def plain_body(path):
+    """One that the route accepts."""
+    if "slots" in path:
+        return {"filename": "a"}
+    return {"input": "hi"} if "responses" in path else {"messages": [user("hi")], "prompt": "hi", "max_tokens": 8}
 
 
 @pytest.fixture(scope="module")
 def server(models, tmp_path_factory):
     saves = tmp_path_factory.mktemp("slots")
-    with process("-m", models / "qwen35.gguf", "-c", 2048, "-n", 8, "--slot-save-path", saves) as server:
+    with process("-m", models / "qwen35.gguf", "-c", 1024, "-n", 8, "--slot-save-path", saves) as server:
+        assert ok(server.http.get("/openapi.json")) == json.loads(json.dumps(DOCUMENT))
         before = text_of(chat(server, temperature=0))
         yield server
         wait_for_load(server, 0)
         assert text_of(chat(server, temperature=0)) == before
-        assert "Traceback" not in server.log
-
-
-@pytest.fixture(scope="module")
-def description(server):
-    return schemathesis.openapi.from_dict(ok(server.http.get("/openapi.json")))
-
-
-schema = schemathesis.pytest.from_fixture("description")
+        assert "Traceback" not in server.log, server.log[server.log.find("Traceback") :][:3000]
 
 
 @pytest.mark.timeout(3600)
-@schema.parametrize()
-@settings(max_examples=EXAMPLES, suppress_health_check=list(HealthCheck))
-def test_no_request_gets_a_5xx_or_a_reply_outside_the_description(case, server):
-    case.call_and_validate(base_url=server.url, checks=CHECKS, timeout=PATIENCE)
+@pytest.mark.parametrize("operation", OPERATIONS, ids=lambda operation: operation.label)
+def test_no_request_gets_a_5xx_or_a_reply_outside_the_description(server, operation):
+    statuses = Counter()
+    takes_input = operation.method.lower() == "post"
+    modes = list(schemathesis.GenerationMode) if takes_input else [schemathesis.GenerationMode.POSITIVE]
+
+    def call(case):
+        response = case.call_and_validate(base_url=server.url, checks=CHECKS, timeout=PATIENCE)
+        statuses[response.status_code] += 1
+
+    # Shrinking a body this large takes many minutes.
+    @settings(max_examples=EXAMPLES, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
+    @given(st.one_of([operation.as_strategy(generation_mode=mode) for mode in modes]))
+    def fuzz(case):
+        call(case)
+        # A random body nearly always has some value out of range, which would hide its other fields from the model.
+        for name, value in case.body.items() if isinstance(case.body, dict) else ():
+            body = plain_body(operation.path) | {name: value}
+            call(
+                operation.Case(
+                    body=body, path_parameters=case.path_parameters, query=case.query, media_type="application/json"
+                )
+            )
+
+    fuzz()
+    print(f"\n{operation.label}: {dict(sorted(statuses.items()))}", end="")
+    assert statuses[200] or "{" in operation.path
