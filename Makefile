@@ -42,6 +42,7 @@ test-page: ## Test the web page (needs Chromium)
 test-image: ## Build the Docker image and test it (needs root, buildah and debootstrap)
 test-package: ## Install from a wheel and from git, and test both
 test-importer: ## Check imports against transformers (installs torch)
+test-real: EXTRAS = agents
 test-cluster: EXTRAS = cluster
 test-page: EXTRAS = browser
 $(SUITES): test-%:
@@ -72,5 +73,5 @@ screenshot: ## Rewrite docs/page.png
 	$(BIN)/python -m tests.slow.page.screenshot docs/page.png
 
 constraints: ## Rewrite constraints.txt from the versions in .venv
-	$(INSTALL) test browser cluster fuzz
+	$(INSTALL) test agents browser cluster fuzz
 	$(BIN)/python scripts/pin.py > constraints.txt.new && mv constraints.txt.new constraints.txt

@@ -69,21 +69,17 @@ def install(venv: Path, extras: list[str]) -> None:
     extras = sorted({*installed.extras, *extras})
     if (installed.project_digest, installed.extras) != (digest, extras):
         print("Installing Forerun and its Python packages.", file=sys.stderr, flush=True)
-        _pip_install(
-            python, "--constraint", CONSTRAINTS.name, "--editable", f".[{','.join(extras)}]" if extras else "."
-        )
+        target = f".[{','.join(extras)}]" if extras else "."
+        _pip_install(python, "--constraint", CONSTRAINTS.name, "--editable", target)
         installed.project_digest, installed.extras = digest, extras
         installed.save(venv)
 
 
 def _create(venv: Path) -> None:
-    # One that another tool made, or whose making was cut short, lacks only pip.
-    python = venv / "bin" / "python"
-    command = (
-        [str(python), "-m", "ensurepip", "--default-pip"]
-        if python.exists()
-        else [sys.executable, "-m", "venv", str(venv)]
-    )
+    command = [sys.executable, "-m", "venv", str(venv)]
+    if (python := venv / "bin" / "python").exists():
+        # One that another tool made, or whose making was cut short, lacks only pip.
+        command = [str(python), "-m", "ensurepip", "--default-pip"]
     if subprocess.run(command, stdout=subprocess.DEVNULL).returncode != 0:
         raise BuildError(f"Could not create {venv}. On Debian and Ubuntu, run: sudo apt install python3-venv")
 

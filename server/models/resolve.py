@@ -41,7 +41,6 @@ def resolve_model(settings: SourceSettings) -> Path:
 
 def local_model(path: Path) -> Path:
     """Checks that a GGUF is all there, and gives its first part, which is the one that llama.cpp opens."""
-    path = path.expanduser()
     try:
         if path.is_dir():
             raise ModelError(f"{path} is a folder. -m takes a GGUF file.")

@@ -35,8 +35,8 @@ class Store:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
         named = (Path(os.environ[name], below) for name, below in _HUB_CACHE_VARIABLES if os.environ.get(name))
         hub_cache = next(named, cache / "huggingface" / "hub")
-        imports = (model_store or cache / "forerun" / "models") / _LAYOUT
-        return cls(hub_cache.expanduser().absolute(), imports.expanduser().absolute())
+        imports = (model_store or cache.expanduser() / "forerun" / "models") / _LAYOUT
+        return cls(hub_cache.expanduser().absolute(), imports.absolute())
 
     def find(self, name: ModelName) -> Path | None:
         """A whole model that needs no download. The path keeps its links: a split model's parts are found by name."""

@@ -1,7 +1,9 @@
 import pytest
+from gguf import GGUFReader, GGUFWriter
 
 from server.models import DEFAULT_MODEL, ModelError, SourceSettings, pull, resolve_model, resolve_models
 from server.settings import ServerSettings
+from tests.server.models.logits import logits_after
 
 
 @pytest.fixture
@@ -17,6 +19,23 @@ def test_a_pull_takes_every_part_of_the_quant_and_nothing_else(hub, repo):
     assert {file.name: file.read_bytes() for file in path.parent.iterdir()} == {
         name: content for name, content in repo.items() if name.startswith("m-Q8_0")
     }
+
+
+def test_a_pulled_split_model_is_the_whole_model(hub, models, tmp_path):
+    whole = GGUFReader(models / "llama.gguf")
+    writer = GGUFWriter(tmp_path / "m-F32.gguf", "llama", split_max_tensors=len(whole.tensors) // 2)
+    for key, field in whole.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), *field.types)
+    for tensor in whole.tensors:
+        writer.add_tensor(tensor.name, tensor.data)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    hub.repos["a/m"] = {f"F32/{part.name}": part.read_bytes() for part in tmp_path.glob("m-F32-*.gguf")}
+    assert len(hub.repos["a/m"]) > 1
+    assert (logits_after(pull("a/m:F32"), [72, 105]) == logits_after(models / "llama.gguf", [72, 105])).all()
 
 
 @pytest.mark.parametrize("name", ["a/B", "a/B:Q4_K_M", "A/b:q4_k_m"])
@@ -119,7 +138,13 @@ def test_a_path_to_any_part_gives_the_first_and_a_missing_part_is_named(tmp_path
 
 @pytest.mark.parametrize(
     ("path", "message"),
-    [("no.gguf", "does not exist.$"), ("a/B:Q4_0", "use -hf a/B:Q4_0"), (".", "is a folder"), ("page", "not a GGUF")],
+    [
+        ("no.gguf", "does not exist.$"),
+        ("a/B:Q4_0", "use -hf a/B:Q4_0"),
+        (".", "is a folder"),
+        ("page", "not a GGUF"),
+        ("~no-such-user/m.gguf", "does not exist"),
+    ],
 )
 def test_a_wrong_path_says_what_is_wrong(monkeypatch, tmp_path, path, message):
     monkeypatch.chdir(tmp_path)
