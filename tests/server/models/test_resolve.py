@@ -23,7 +23,8 @@ def test_a_pull_takes_every_part_of_the_quant_and_nothing_else(hub, repo):
 
 def test_a_pulled_split_model_is_the_whole_model(hub, models, tmp_path):
     whole = GGUFReader(models / "llama.gguf")
-    writer = GGUFWriter(tmp_path / "m-F32.gguf", "llama", split_max_tensors=len(whole.tensors) // 2)
+    architecture = whole.fields["general.architecture"].contents()
+    writer = GGUFWriter(tmp_path / "m-F32.gguf", architecture, split_max_tensors=len(whole.tensors) // 2)
     for key, field in whole.fields.items():
         if not key.startswith(("GGUF.", "general.architecture")):
             writer.add_key_value(key, field.contents(), *field.types)
