@@ -15,14 +15,18 @@ class Budget:
     ram: float
     checkpoints: float
     disk: float
+    # In tokens: the longest state that is ever copied out of a slot.
+    longest_copy: float
 
 
-def choose_budget(settings: CacheSettings, free_memory: int) -> Budget:
-    # The defaults leave half of the free memory alone: a state is saved before room is made for it.
+def choose_budget(settings: CacheSettings, free_memory: int, bytes_per_token: float = 0.0) -> Budget:
+    """The defaults leave half of the free memory for one copy, since a state is saved before room is made for it."""
+    ram = _bytes(settings.cache_ram, default=min(8192 * MIB, free_memory // 3))
     return Budget(
-        ram=_bytes(settings.cache_ram, default=min(8192 * MIB, free_memory // 3)),
+        ram=ram,
         checkpoints=_bytes(settings.checkpoint_ram, default=min(4096 * MIB, free_memory // 6)),
         disk=_bytes(settings.cache_disk),
+        longest_copy=max(ram, free_memory / 2) / bytes_per_token if bytes_per_token else math.inf,
     )
 
 

@@ -24,7 +24,6 @@ REPLY_STRIDE = 128
 QUESTION_LENGTHS = (64, 256)
 # CPU kernels take rows four at a time.
 ROW_GROUP = 4
-UNNOTICED_SECONDS = 0.002
 
 
 def likely_places(prompt_length: int, boundaries: Sequence[int]) -> dict[int, float]:
@@ -57,7 +56,7 @@ def plan_marks(places: Places, start: int, end: int, *, limit: int, n_ubatch: in
 
 def affordable(seconds_each: float, seconds: float, wanted: int) -> int:
     """How many checkpoints can be copied in so many seconds. A large window's can take as long as a batch."""
-    return wanted if seconds_each < UNNOTICED_SECONDS else min(wanted, int(seconds / seconds_each))
+    return min(wanted, int(seconds / seconds_each)) if seconds_each else wanted
 
 
 def thin(lengths: Sequence[int], places: Places, limit: int, floor: int = 0) -> list[int]:

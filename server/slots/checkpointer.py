@@ -4,6 +4,7 @@ import math
 import time
 from bisect import insort
 
+from server.cache.budget import MIB
 from server.cache.checkpoints import LIKELY, REPLY_STRIDE, affordable, plan_marks, thin
 from server.cache.settings import CacheSettings
 from server.cache.shelf import MIN_GAIN
@@ -15,6 +16,8 @@ PROMPT_SHARE = 0.02
 REPLY_SHARE = 0.005
 # Whatever they cost: the end of the system text, the last message, and the generation prompt.
 ALWAYS_AFFORDED = 3
+# A smaller copy counts as free: its time would say more of the machine's load than of the copy.
+TIMED_BYTES = 4 * MIB
 
 
 class Checkpointer:
@@ -88,7 +91,7 @@ class Checkpointer:
         slot.checkpointed_at = time.perf_counter()
         # Even if thinning drops it at once, the next is not due for a whole stride.
         slot.checkpointed = slot.length
-        if checkpoint and checkpoint.nbytes:
+        if checkpoint and checkpoint.nbytes >= TIMED_BYTES:
             self._seconds_per_byte = min(self._seconds_per_byte, (slot.checkpointed_at - began) / checkpoint.nbytes)
             self._seconds = self._seconds_per_byte * checkpoint.nbytes
         self.enforce()

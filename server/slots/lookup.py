@@ -98,5 +98,5 @@ def explain(run: Run, found: Found | None, reused: int) -> str:
         if passed := [boundary for boundary in run.job.boundaries if boundary <= found.common]:
             line += f", {found.common - passed[-1]} after message boundary {len(passed)} of {len(run.job.boundaries)}"
     if min(found.common, total - 1) - reused >= MIN_GAIN:
-        line += "; no nearer state could be resumed at a gain"
+        line += "; nothing nearer had a checkpoint, or was worth its copy"
     return line

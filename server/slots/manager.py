@@ -11,7 +11,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from server.cache.budget import choose_budget
+from server.cache.budget import MIB, choose_budget
 from server.cache.format import Origin, remove_partial_files
 from server.cache.keys import digest
 from server.cache.store import PromptCache
@@ -58,7 +58,8 @@ class SlotManager:
 
         if settings.slot_save_path:
             remove_partial_files(settings.slot_save_path)
-        budget = choose_budget(settings, free_memory=host_memory()[0])
+        kv_bytes = engine.description.get("memory_mib", {}).get("kv", 0) * MIB
+        budget = choose_budget(settings, host_memory()[0], kv_bytes / engine.traits.n_ctx)
         self.origin = Origin(engine.identity, engine.vocabulary.size)
         self._cache = PromptCache(settings, budget, self.origin, engine.traits.needs_checkpoints, self._wake)
         self._pool = Pool(engine, self._cache, settings, budget)

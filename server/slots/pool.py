@@ -34,6 +34,7 @@ class Pool:
         self._cache = cache
         self._caching = settings.cache_prompt
         self._clears_idle = settings.cache_idle_slots and engine.traits.unified
+        self._longest_copy = budget.longest_copy
         self._releases = 0
 
     @property
@@ -146,7 +147,7 @@ class Pool:
             slot.parent, slot.shared = None, 0
 
     def save(self, slot: Slot) -> Snapshot | None:
-        return if_copied(slot, lambda: self._engine.save(slot.sequence))
+        return if_copied(slot, lambda: self._snapshot(slot))
 
     def write_next(self, *, exactly: bool) -> bool:
         """Offer the disk the most recently used state that it lacks. False if there is none."""
@@ -193,7 +194,13 @@ class Pool:
         return lost if worth_copying(lost, slot.length) else 0
 
     def _keep(self, slot: Slot) -> bool:
-        return bool(if_copied(slot, lambda: self._cache.keep(slot.key, lambda: self._engine.save(slot.sequence))))
+        return bool(if_copied(slot, lambda: self._cache.keep(slot.key, lambda: self._snapshot(slot))))
+
+    def _snapshot(self, slot: Slot) -> Snapshot:
+        # The system would grant the memory, and then kill the process for using it.
+        if slot.length > self._longest_copy:
+            raise MemoryError("it would take over half of the free memory; --cache-ram can allow that")
+        return self._engine.save(slot.sequence)
 
     def _restore(self, run: Run, saved: Entry[Snapshot]) -> Slot | None:
         ram, length = self._cache.ram, len(saved.key)

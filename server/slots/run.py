@@ -136,5 +136,5 @@ def if_copied(slot: Slot, copy: Callable[[], Result]) -> Result | None:
     try:
         return copy()
     except (MemoryError, EvaluationError) as error:
-        logger.warning("The %d tokens of slot %d could not be copied: %r", slot.length, slot.id, error)
+        logger.warning("The %d tokens of slot %d are not copied: %s", slot.length, slot.id, str(error) or "no memory")
         return None

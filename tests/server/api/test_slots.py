@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from server.cache.format import read_file, write_file
+from tests.support.scripted import scripted_engine
 from tests.support.servers import running, wait_until
 from tests.support.slots import prose
 
@@ -114,6 +115,12 @@ def test_bad_names_files_and_slots_are_refused_and_cost_nothing(models, saved, t
     assert (tmp_path / "outside").read_text() == "mine"
 
 
+def test_id_slot_chooses_the_slot(hybrid):
+    with serve(hybrid) as server:
+        ask(server, "x", system="Hello", id_slot=2)
+        assert [slot["state"] for slot in server.http.get("/slots").json()] == ["empty", "empty", "cached", "empty"]
+
+
 def test_without_their_flags_the_routes_say_so(hybrid):
     with serve(hybrid, slots=False) as server:
         assert "--slot-save-path" in act(server, "save").json()["error"]["message"]
@@ -121,7 +128,8 @@ def test_without_their_flags_the_routes_say_so(hybrid):
 
 
 def test_an_action_waits_for_the_slots_request(models, tmp_path):
-    with serve(models / "llama.gguf", parallel=1, slot_save_path=tmp_path) as server, ThreadPoolExecutor() as pool:
+    engine = scripted_engine(models / "llama.gguf", lambda _: "a" * 4000, seconds_per_pass=0.03, parallel=1)
+    with running(engine, slot_save_path=tmp_path) as server, ThreadPoolExecutor() as pool:
         body = {"prompt": "Hello", "max_tokens": 4000, "stream": True, "ignore_eos": True, "speculative": False}
         with server.http.stream("POST", "/v1/completions", json=body):
             wait_until(lambda: server.http.get("/slots").json()[0].get("n_decoded"))

@@ -22,13 +22,13 @@ def trace(tmp_path):
 def test_a_replay_with_side_requests_evaluates_little_more_than_what_is_new(models, trace, capsys):
     settings = {"model": models / "qwen35.gguf", "ctx_size": 2048, "parallel": 1}
     with running(**settings) as cached, running(**settings, cache_ram=0) as evicted:
-        sizes = ["--max-prompt", "1000", "--message-chars", "150"]
+        sizes = ["--max-prompt", "1200", "--message-chars", "300"]
         assert main([trace, f"ours={cached.url}", evicted.url, *sizes, "--json"]) == 0
         ours, other = json.loads(capsys.readouterr().out)
         assert ours["evaluated_tokens"] == cached.service.slots.stats.prompt_tokens
-        assert main([trace, cached.url, "--max-prompt", "300", "--message-chars", "150", "--cold", "1"]) == 0
+        assert main([trace, cached.url, "--max-prompt", "300", "--message-chars", "50", "--cold", "1"]) == 0
         assert "made up" in capsys.readouterr().out
         with pytest.raises(CommandError, match="--max-prompt"):
             main([trace, cached.url, "--max-prompt", "5"])
-    assert (ours["server"], ours["turns"], ours["new_tokens"]) == ("ours", 4, other["new_tokens"])
+    assert (ours["server"], ours["turns"], ours["new_tokens"]) == ("ours", 3, other["new_tokens"])
     assert 0.98 < ours["ratio"] <= 1.05 < other["ratio"]

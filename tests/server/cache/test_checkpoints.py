@@ -54,4 +54,4 @@ def test_a_long_conversation_stays_evenly_covered():
 
 
 def test_slow_copies_are_rationed_and_quick_ones_are_not():
-    assert (affordable(0.25, 1.1, 30), affordable(0.25, 0.2, 1), affordable(0.001, 0.0, 30)) == (4, 0, 30)
+    assert (affordable(0.25, 1.1, 30), affordable(0.25, 0.2, 1), affordable(0.0, 0.0, 30)) == (4, 0, 30)

@@ -142,12 +142,12 @@ def test_a_folder_that_cannot_be_made_stops_the_start(model, tmp_path):
         ask_once(model, tmp_path / "file")
 
 
-# The server, killed when its second file is written but not yet in place.
-KILLED_IN_A_WRITE = """
-import itertools, os, signal, sys
+# The server, with a disk on which the second file never gets to its end.
+STUCK_IN_A_WRITE = """
+import itertools, os, sys, threading
 from server.cli.main import main
 writes = itertools.count()
-os.fsync = lambda file: next(writes) and (os.ftruncate(file, 1000), os.kill(os.getpid(), signal.SIGKILL))
+os.fsync = lambda file: next(writes) and (os.ftruncate(file, 1000), threading.Event().wait())
 sys.argv.insert(1, "serve")
 sys.exit(main())
 """
@@ -160,10 +160,12 @@ def test_kill_9_in_a_write_loses_only_that_write_and_sigterm_loses_nothing(model
         return reply["choices"][0]["text"], reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= 190
 
     flags = ("-m", model, "-c", 2048, "--cache-dir", tmp_path)
-    with process(*flags, "--cache-write-delay", 0.5, command=("-c", KILLED_IN_A_WRITE)) as server:
+    with process(*flags, "--cache-write-delay", 0, command=("-c", STUCK_IN_A_WRITE)) as server:
         first, _ = ask(server, 1)
         wait_until(lambda: files(tmp_path))
         second, _ = ask(server, 2)
+        wait_until(lambda: any(path.stat().st_size == 1000 for path in tmp_path.iterdir()))
+        server.process.kill()
         assert server.process.wait(PATIENCE) == -signal.SIGKILL
     assert len(list(tmp_path.iterdir())) == 2
     with process(*flags, "--cache-write-delay", 1000) as server:

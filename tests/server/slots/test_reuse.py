@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from server.slots import checkpointer
+from server.slots import checkpointer, manager
 from tests.support.cache_scenarios import SCENARIOS
 from tests.support.engines import random_prompt
 from tests.support.slots import assert_as_cold, managing, prose
@@ -168,6 +168,21 @@ def test_500_conversations_stay_within_the_budgets(hybrid, tmp_path):
     assert 2 << 20 < sum(path.stat().st_size for path in tmp_path.iterdir()) <= 3 << 20
 
 
+def test_a_state_too_large_for_the_machine_is_never_copied(models, tmp_path, monkeypatch, caplog):
+    with managing(models / "llama.gguf") as rig:
+        rig.ask(random_prompt(200), 1)
+        rig.ask(random_prompt(20, 1), 1)
+        size_of_200 = rig.status()["cache"]["ram"]["bytes"]
+    monkeypatch.setattr(manager, "host_memory", lambda: (size_of_200, size_of_200))
+    with managing(models / "llama.gguf", parallel=1, cache_dir=tmp_path) as rig:
+        save, saved = rig.engine.save, []
+        monkeypatch.setattr(rig.engine, "save", lambda seq: saved.append(seq.evaluated) or save(seq))
+        for length in (200, 40, 30):
+            rig.ask(random_prompt(length, length), 1)
+        assert saved == [40]
+    assert "200 tokens of slot 0 are not copied" in caplog.text
+
+
 def test_checkpoints_stay_within_their_bytes(hybrid):
     with managing(hybrid, checkpoint_ram=1, spec_type="none", ubatch_size=64) as rig:
         chats = [rig.chat(prose(40, n), "Hi") for n in range(4)]
@@ -183,7 +198,8 @@ def test_checkpoints_that_are_slow_to_copy_are_taken_only_at_the_likeliest_place
     with managing(hybrid, spec_type="none", ubatch_size=64) as rig:
         take, taken, clock = rig.engine.checkpoint, [], itertools.count()
         monkeypatch.setattr(rig.engine, "checkpoint", lambda seq: taken.append(seq.evaluated) or take(seq))
-        # By this clock a checkpoint takes as long as anything else does.
+        monkeypatch.setattr(checkpointer, "TIMED_BYTES", 1)
+        # By this clock, each copy takes 1000 seconds.
         monkeypatch.setattr(checkpointer, "time", SimpleNamespace(perf_counter=lambda: 1000.0 * next(clock)))
         chat = rig.chat(LONG[:100], "Hi")
         for turn in range(8):
