@@ -1,5 +1,6 @@
 """Builds an engine from its settings: plan, load, and if memory runs out, plan smaller."""
 
+import gc
 import logging
 import os
 import re
@@ -38,6 +39,8 @@ _OUT_OF_MEMORY = re.compile(r"(failed|unable) to (allocate|reserve)|out ?of ?(de
 def plan_load(settings: EngineSettings) -> Plan:
     """Reads the models' headers and the devices' free memory, and loads nothing."""
     shape = read_shape(_model_path(settings))
+    if shape.is_head_only:
+        raise LoadError(f"{settings.model} is an MTP head, and cannot generate text by itself: give it with -md.")
     draft = read_shape(settings.spec_draft_model) if settings.spec_draft_model else None
     return make_plan(settings, survey(settings.rpc), shape, draft)
 
@@ -59,6 +62,7 @@ def load_engine(settings: EngineSettings) -> Engine:
                     raise LoadError(str(error)) from None
                 # Only the text is kept: the exception's frames hold the model, whose memory the next plan needs.
                 cause = str(error)
+        gc.collect()
         log.warning("This plan ran out of memory. %s", cause)
     raise LoadError(f"Out of memory, and no smaller plan is left: lower -c, -np, -ub or -ngl. {cause}")
 
@@ -72,7 +76,7 @@ def _model_path(settings: EngineSettings) -> Path:
 def _build(plan: Plan) -> Engine:
     settings = plan.settings
     model = Model(_model_path(settings), model_params(plan, plan.target))
-    if model.is_assistant or not model.generates_text:
+    if not model.generates_text:
         raise LoadError(f"{model.path.name} ({model.architecture}) cannot generate text by itself.")
     vocabulary = Vocabulary(model)
     sampling = settings.sampling_over(recommended_sampling(vocabulary.metadata))
@@ -84,9 +88,12 @@ def _build(plan: Plan) -> Engine:
     with ExitStack() as on_failure:
 
         def make_context(of: Model, head_of: Context | None, *, draft: bool = True) -> Context:
-            # llama.cpp aborts on a head that was not loaded.
-            if head_of and of is model and not plan.target.runs_head:
-                raise LoadError("There is no room for it.")
+            # llama.cpp crashes on layers that were not loaded.
+            part = plan.draft if plan.draft and of is not model else plan.target
+            if draft and bool(head_of) != part.runs_head:
+                raise LoadError(
+                    f"{of.path.name} has no MTP head loaded." if head_of else f"{of.path.name} is an MTP head."
+                )
             context = Context(of, context_params(plan, draft=draft), head_of=head_of)
             on_failure.callback(context.close)
             return context

@@ -92,6 +92,8 @@ def parse(
 
 def _read_file(findings: Findings, options: list[Option], name: str) -> None:
     variables = read_config(name)
+    if not variables:
+        findings.warnings.append(f"--config {name} sets nothing")
     read_variables(findings, options, variables, name)
     settings = {env for option in options for env in option.env_names if env.startswith("LLAMA_")}
     for key, value in variables.items():

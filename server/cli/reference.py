@@ -119,9 +119,9 @@ def settings_page() -> str:
         page += f"\n## {heading}\n\n" + (f"{remark}.\n\n" if remark else "")
         page += "| Flag | Env var | Default | Meaning |\n|---|---|---|---|\n"
         for option in options:
-            meaning = option.help.rstrip(".") + (
-                f" ({_placeholder(option).replace('|', ', ')})" if option.words else ""
-            )
+            meaning = option.help.rstrip(".")
+            if not all(word in meaning for word in option.words):
+                meaning += f" ({_placeholder(option).replace('|', ', ')})"
             page += _row(_code(*_spellings(option)), _code(option.env_names[0]), _code(show(option.default)), meaning)
     return page + _foreign_flags()
 

@@ -1,17 +1,29 @@
 """The defaults that do not depend on free memory, and so come out the same on every start."""
 
+from typing import NamedTuple
+
 from speculative.errors import LoadError
 from speculative.fit.machine import MIB
 from speculative.fit.memory import FlashAttention, attention_scores, is_quantised
 from speculative.fit.shape import Shape
 from speculative.settings import EngineSettings
 
-# The most compute buffer that a CPU run spends on going without flash attention.
-_MOST_SCORES = 1024 * MIB
+# The most compute buffer that a CPU run spends on going without flash attention. Its pages are touched only at depth.
+_MOST_SCORES = 2048 * MIB
+# A micro-batch of 256 reads prompts as fast as one of 512, and one of 128 a tenth slower.
+_SMALLER_UBATCHES = (256, 128)
 
 
-def choose_flash_attention(settings: EngineSettings, scores: int, *, on_cpu: bool) -> tuple[FlashAttention, str]:
-    """The choice and its reason. `scores` is what the context that was asked for needs without it.
+class Attention(NamedTuple):
+    flash: FlashAttention
+    n_ubatch: int
+    reason: str
+
+
+def choose_attention(
+    settings: EngineSettings, shape: Shape, n_ctx_seq: int, n_ubatch: int, *, on_cpu: bool
+) -> Attention:
+    """Flash attention, and the micro-batch that goes with it, for the context that was asked for.
 
     A saved state loads only under the same choice, so this must not look at free memory.
     """
@@ -19,14 +31,19 @@ def choose_flash_attention(settings: EngineSettings, scores: int, *, on_cpu: boo
     if settings.flash_attn == "off" and quantised:
         raise LoadError("A quantised V cache needs flash attention: drop `-fa off`, or use an f16 V cache.")
     if settings.flash_attn != "auto":
-        return settings.flash_attn, "as set"
+        return Attention(settings.flash_attn, n_ubatch, "as set")
     if quantised:
-        return "on", "a quantised V cache needs it"
+        return Attention("on", n_ubatch, "a quantised V cache needs it")
     if not on_cpu:
-        return "auto", "on if the device has it"
-    if scores > _MOST_SCORES:
-        return "on", f"this context would need {scores // MIB} MiB more without it"
-    return "off", "a CPU generates faster without it"
+        return Attention("auto", n_ubatch, "on if the device has it")
+    snapshots = 0 if settings.n_rs_seq == "auto" else settings.n_rs_seq
+    smaller = () if "ubatch_size" in settings.model_fields_set else _SMALLER_UBATCHES
+    heads = max(layer.heads for layer in shape.layers)
+    for rows in (n_ubatch, *(rows for rows in smaller if snapshots + 1 < rows < n_ubatch)):
+        if (scores := attention_scores(n_ctx_seq, rows, heads)) <= _MOST_SCORES:
+            price = f", at a micro-batch of {rows} for this long context" if rows < n_ubatch else ""
+            return Attention("off", rows, f"a CPU generates faster without it{price}")
+    return Attention("on", n_ubatch, f"this context would need {scores // MIB} MiB more without it")
 
 
 def choose_cache_types(keys: str, values: str, shape: Shape, *, fast_bf16: bool) -> tuple[str, str]:
@@ -38,10 +55,6 @@ def choose_cache_types(keys: str, values: str, shape: Shape, *, fast_bf16: bool)
     if fast_bf16 and shape.mostly_quantised and keys == values == "auto":
         return "bf16", "bf16"
     return keys.replace("auto", "f16"), values.replace("auto", "f16")
-
-
-def scores_of(shape: Shape, n_ctx_seq: int, n_ubatch: int) -> int:
-    return attention_scores(n_ctx_seq, n_ubatch, max(layer.heads for layer in shape.layers))
 
 
 def choose_snapshots(settings: EngineSettings, shape: Shape, n_seq: int, n_ubatch: int) -> int:

@@ -6,10 +6,9 @@ from functools import cached_property
 
 from speculative.errors import LoadError
 from speculative.fit.choices import (
+    choose_attention,
     choose_cache_types,
-    choose_flash_attention,
     choose_snapshots,
-    scores_of,
     trained_context,
 )
 from speculative.fit.machine import MIB, Device, Machine
@@ -120,9 +119,9 @@ def asked_plan(settings: EngineSettings, machine: Machine, shape: Shape, draft_s
         frozenset(layer for layer in expert_layers(shape) if layer < n_cpu_moe),
         frozenset(range(min(settings.n_cpu_ffn, len(shape.layers)))),
     )
-    draft = _draft_part(settings, machine, draft_shape, shape) if draft_shape and settings.spec_draft_n_max else None
-    wants_head = bool(settings.spec_draft_n_max) and settings.wants("draft-mtp") is not False
-    target = Part(shape, placement, wants_head and shape.n_head_layers > 0 and not (draft and draft.runs_head))
+    draft = _draft_part(settings, machine, draft_shape, shape) if draft_shape else None
+    own_head = shape.has_head and _drafts_with(settings, "draft-mtp") and not (draft and draft.runs_head)
+    target = Part(shape, placement, own_head)
     sizes, flash_attention_reason = _asked_sizes(settings, machine, shape, placement)
     return Plan(settings, machine, sizes, target, draft, flash_attention_reason)
 
@@ -136,11 +135,11 @@ def _asked_sizes(settings: EngineSettings, machine: Machine, shape: Shape, place
     else:
         n_ctx_seq = whole_blocks(min(trained_context(settings, shape), _LONGEST_DEFAULT) or _UNKNOWN_DEFAULT)
     n_batch = min(settings.batch_size, n_ctx_seq * streams)
-    n_ubatch = min(settings.ubatch_size, n_batch)
     if n_batch < n_seq:
         raise LoadError(f"{n_seq} slots need a --batch-size of at least {n_seq}, not {n_batch}.")
-    scores = scores_of(shape, n_ctx_seq, n_ubatch)
-    flash_attn, reason = choose_flash_attention(settings, scores, on_cpu=not placement.n_gpu_layers)
+    flash_attn, n_ubatch, reason = choose_attention(
+        settings, shape, n_ctx_seq, min(settings.ubatch_size, n_batch), on_cpu=not placement.n_gpu_layers
+    )
     fast_bf16 = _fast_bf16(machine, placement, flash_attn)
     keys, values = choose_cache_types(settings.cache_type_k, settings.cache_type_v, shape, fast_bf16=fast_bf16)
     sizes = Sizes(
@@ -161,7 +160,11 @@ def _asked_sizes(settings: EngineSettings, machine: Machine, shape: Shape, place
     return sizes, reason
 
 
-def _draft_part(settings: EngineSettings, machine: Machine, shape: Shape, target: Shape) -> Part:
+def _draft_part(settings: EngineSettings, machine: Machine, shape: Shape, target: Shape) -> Part | None:
+    """None if --spec-type has no use for it."""
+    is_head = shape.is_head_only or (shape.has_head and settings.wants("draft-mtp") is True and not target.has_head)
+    if not _drafts_with(settings, "draft-mtp" if is_head else "draft-simple"):
+        return None
     devices = choose_devices(settings.spec_draft_device or settings.device, machine, settings)
     n_cpu_moe = len(shape.layers) if settings.spec_draft_cpu_moe else settings.spec_draft_n_cpu_moe
     placement = Placement(
@@ -171,8 +174,11 @@ def _draft_part(settings: EngineSettings, machine: Machine, shape: Shape, target
         read_overrides(settings.spec_draft_override_tensor, machine, devices),
         frozenset(layer for layer in expert_layers(shape) if layer < n_cpu_moe),
     )
-    is_head = shape.is_assistant or (settings.wants("draft-mtp") is True and not target.n_head_layers)
     return Part(shape, placement, is_head)
+
+
+def _drafts_with(settings: EngineSettings, drafter: str) -> bool:
+    return settings.spec_draft_n_max > 0 and settings.wants(drafter) is not False
 
 
 def _fast_bf16(machine: Machine, placement: Placement, flash_attn: str) -> bool:

@@ -140,11 +140,11 @@ def _refuse_the_impossible(plan: Plan) -> None:
         if most >= 0:
             raise LoadError(
                 f"LLAMA_N_RS_SEQ={depth} does not fit in the memory of {', '.join(full)}: each snapshot takes "
-                f"{plan.snapshot_bytes / MIB:.1f} MiB for {plan.sizes.n_seq} slot(s), and at most {most} fit."
+                f"{plan.snapshot_bytes / MIB:.1f} MiB over all slots, and at most {most} fit."
             )
     if HOST in overflows(plan, machine.limit):
         host = plan.usage[HOST]
         raise LoadError(
-            f"A context of {plan.sizes.n_ctx} tokens for {plan.sizes.n_seq} slot(s) needs "
+            f"A context of {plan.sizes.n_ctx} tokens over all slots needs "
             f"{(host.kv + host.recurrent) // MIB} MiB of RAM, and there are {machine.limit // MIB}: lower -c or -np."
         )

@@ -53,12 +53,14 @@ def cuts(plan: Plan) -> list[str]:
 def plan_lines(plan: Plan) -> list[str]:
     sizes, (threads, batch_threads) = plan.sizes, plan.threads
     devices = [f"{device.name} ({device.description})" for device in plan.devices]
-    sharing = "shared by" if sizes.unified else "for each of"
+    sharing = (
+        f"{'shared by' if sizes.unified else 'for each of'} {sizes.n_seq} slots" if sizes.n_seq > 1 else "for one slot"
+    )
     lines = [
         f"Devices: {', '.join([*devices, f'CPU ({threads} threads, {batch_threads} for batches)'])}",
         *([f"Model: {_placement_in_words(plan.target)}"] if plan.devices else []),
         *([f"Draft model: {_placement_in_words(plan.draft)}"] if plan.devices and plan.draft else []),
-        f"Context: {sizes.n_ctx_seq} tokens {sharing} {sizes.n_seq} slot(s)"
+        f"Context: {sizes.n_ctx_seq} tokens {sharing}"
         + ("" if plan.settings.ctx_size else f", of the model's {plan.target.shape.n_ctx_train}"),
         f"Flash attention: {sizes.flash_attn} ({plan.flash_attention_reason})",
         f"KV cache: {sizes.type_k} keys, {sizes.type_v} values"
@@ -70,7 +72,7 @@ def plan_lines(plan: Plan) -> list[str]:
     for place, free in _free(plan).items():
         usage = plan.usage[place]
         parts = ", ".join(f"{_KINDS[kind]} {size / MIB:.1f}" for kind, size in asdict(usage).items() if size)
-        lines.append(f"Memory on {place}: {usage.total / MIB:.1f} of {free // MIB} MiB free ({parts or 'unused'})")
+        lines.append(f"Memory on {place}: {usage.total / MIB:.1f} MiB ({parts or 'unused'}); {free // MIB} are free")
     return lines
 
 
@@ -87,6 +89,8 @@ def plan_warnings(plan: Plan) -> list[str]:
     if settings.n_rs_seq not in ("auto", 0) and not shape.takes_snapshots:
         why = "rolls back by checkpoints only" if shape.state_bytes else "has no recurrent state"
         warnings.append(f"LLAMA_N_RS_SEQ={settings.n_rs_seq} is ignored: {shape.architecture} {why}.")
+    if settings.spec_draft_model and not plan.draft:
+        warnings.append(f"{settings.spec_draft_model.name} is not loaded: --spec-type names no drafter that uses it.")
     if 0 < (trained := trained_context(settings, shape)) < min(plan.sizes.n_ctx_seq, settings.ctx_size):
         warnings.append(f"The model was trained for {trained} tokens of context. Its answers get worse beyond that.")
     if full := [place for place, free in _free(plan).items() if plan.usage[place].total > free]:

@@ -97,11 +97,16 @@ class ContextSettings(Settings):
         2048, "Most tokens in one call to llama.cpp", flags=("-b",), env="LLAMA_ARG_BATCH", ge=1, le=_LARGEST
     )
     ubatch_size: int = setting(
-        512, "Most tokens in one pass: the micro-batch", flags=("-ub",), env="LLAMA_ARG_UBATCH", ge=1, le=_LARGEST
+        512,
+        "Most tokens in one pass: the micro-batch. Unset, a long context on a CPU may lower it to 128",
+        flags=("-ub",),
+        env="LLAMA_ARG_UBATCH",
+        ge=1,
+        le=_LARGEST,
     )
     flash_attn: Literal["on", "off", "auto"] = setting(
         "auto",
-        "Flash attention. auto: off on a CPU, unless the V cache is quantised or the context is long",
+        "Flash attention. auto: off on a CPU, unless the V cache is quantised or the context is very long",
         flags=("-fa",),
         bare="on",
     )

@@ -82,6 +82,15 @@ class Shape:
         """An MTP head in a file of its own, which reads the target's cache."""
         return self.architecture.endswith("-assistant")
 
+    @property
+    def has_head(self) -> bool:
+        """A converter may leave the head's tensors out, or write them to a file of their own. Both announce it."""
+        return self.is_assistant or (self.n_head_layers > 0 and self.n_trunk in self.tensor_layers.values())
+
+    @property
+    def is_head_only(self) -> bool:
+        return self.is_assistant or (self.has_head and 0 not in self.tensor_layers.values())
+
     @cached_property
     def tensor_layers(self) -> Mapping[str, int | None]:
         """Each tensor's layer. The output counts as one more, and the input embeddings as None."""

@@ -143,6 +143,10 @@ def test_a_misspelt_env_var_gets_a_warning():
     assert invoke().notes == ["unknown setting LLAMA_ARG_CTX_SIZ (did you mean LLAMA_ARG_CTX_SIZE?)"]
 
 
+def test_an_empty_config_file_gets_a_warning(config):
+    assert invoke(*config("# LLAMA_ARG_CTX_SIZE=5")).notes[0].endswith("my.env sets nothing")
+
+
 CLEAN = "LLAMA_ARG_CTX_SIZE=512\nLLAMA_ARG_MODEL=/my models/é.gguf\nLLAMA_ARG_OVERRIDE_TENSOR=\\.ffn_up$=CPU\n"
 
 

@@ -78,7 +78,7 @@ def test_a_dry_run_prints_the_plan_and_each_settings_source_and_loads_nothing(mo
         "--top-p 0.95 default",
         "--api-key (hidden) --api-key",
         "GGML_OP_OFFLOAD_MIN_BATCH 8",
-        "Context: 512 tokens for each of 1 slot(s)",
+        "Context: 512 tokens for one slot",
     } <= set(lines)
     assert any(line.startswith("Memory on CPU:") for line in lines)
 

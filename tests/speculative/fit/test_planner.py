@@ -189,11 +189,11 @@ def test_a_depth_that_cannot_fit_is_refused_with_the_depth_that_can():
         (machine(), {"ctx_size": 8192, "cache_type_k": "q8_0"}, "off"),
         (machine(), {"ctx_size": 8192, "cache_type_v": "q8_0"}, "on"),
         (machine(), {"ctx_size": 8192, "flash_attn": "on"}, "on"),
-        (machine(), {}, "on"),
+        (machine(), {"ubatch_size": 512}, "on"),
         (machine(24), {"ctx_size": 8192}, "auto"),
         (machine(24), {"ctx_size": 8192, "n_gpu_layers": 0}, "off"),
         # Fitting cuts these to a short context, and to no layers. The choice must not flip with free memory.
-        (machine(ram_gib=5), {}, "on"),
+        (machine(ram_gib=5), {"ubatch_size": 512}, "on"),
         (machine(0.5), {"ctx_size": 8192}, "auto"),
     ],
 )
@@ -201,6 +201,15 @@ def test_flash_attention_follows_a_fixed_rule(on, settings, choice):
     plan = plan_for(DENSE, on, **settings)
     assert plan.sizes.flash_attn == choice
     assert any(line.startswith(f"Flash attention: {choice} (") for line in plan_lines(plan))
+
+
+@pytest.mark.parametrize(
+    ("ctx_size", "expected"),
+    [(32768, ("off", 512)), (65536, ("off", 256)), (131072, ("off", 128)), (140000, ("on", 512))],
+)
+def test_a_long_context_on_a_cpu_gives_up_micro_batch_before_it_takes_flash_attention(ctx_size, expected):
+    sizes = plan_for(DENSE, machine(), ctx_size=ctx_size).sizes
+    assert (sizes.flash_attn, sizes.n_ubatch) == expected
 
 
 @pytest.mark.parametrize(
