@@ -141,8 +141,12 @@ class Shelf(Generic[State]):
         return entry.covered if entry.covered_by in self._entries else 0
 
     def _worth(self, entry: Entry[State]) -> float:
-        """The work that only this entry saves, for each byte, discounted by the time since it was used."""
-        return (len(entry.key) - self._covered(entry)) / max(1, entry.nbytes) / (1 + self._uses - entry.used)
+        """The work that only this entry saves, for each byte, discounted by the time since it was used.
+
+        Only the bytes that must be freed count, or a long conversation would go to make room for a title.
+        """
+        freed = max(1, min(entry.nbytes, self.nbytes - self.limit))
+        return (len(entry.key) - self._covered(entry)) / freed / (1 + self._uses - entry.used)
 
 
 def _packed(entry: Entry[State]) -> bytes:

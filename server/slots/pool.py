@@ -137,8 +137,10 @@ class Pool:
         if not self._cache.may_fit_in_ram(slot.length):
             return
         for other in self.idle:
-            if not self._loss(other) or self._keep(other):
-                self.clear(other)
+            if self._loss(other) and not self._keep(other):
+                # Its cells stay, and if they are shared there may be no room for a copy beside them.
+                return
+            self.clear(other)
         sequence, tokens = slot.sequence, list(slot.sequence.tokens)
         if snapshot := self.save(slot):
             run.add_counts(sequence.counts)

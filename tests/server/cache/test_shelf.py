@@ -62,6 +62,11 @@ def test_an_entry_that_saves_little_for_its_bytes_goes_before_an_older_one():
     assert shelf_of(main, title, limit=200).add(entry([3] * 2000, nbytes=70)) == [title]
 
 
+def test_a_long_conversation_that_nearly_fills_the_budget_outlasts_a_run_of_titles():
+    main = entry([1] * 8000)
+    assert main in shelf_of(main, *(entry([2 + n] * 300) for n in range(10)), limit=8400)
+
+
 def test_a_branch_that_a_newer_entry_mostly_covers_goes_first():
     other, branch = entry([2] * 1000), entry([1] * 950 + [5] * 50)
     assert shelf_of(other, branch, limit=2500).add(entry([1] * 1000)) == [branch]
