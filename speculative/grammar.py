@@ -14,7 +14,7 @@ from speculative.errors import GrammarError
 from speculative.llama.vocabulary import Vocabulary
 
 # Given the text so far and the next visible character, if that is known: the white space that is likely between them.
-GuessSpace = Callable[[str, str], str]
+GuessSpace = Callable[[str, str], str | None]
 
 # No vocabulary merges this character with what follows it.
 _LEAD_IN = "\x02"
@@ -125,7 +125,8 @@ class Matcher:
             tokens = self._compiler.spelling(text.encode())
         else:
             # The last token may reach into what follows. A stand-in shows whether it would, and is then dropped.
-            tokens = self._compiler.spelling(f"{text}{guess_space(self._text() + text, '')}x".encode())[:-1]
+            space = guess_space(self._text() + text, "") or ""
+            tokens = self._compiler.spelling(f"{text}{space}x".encode())[:-1]
         return tokens[: self.allowed(tokens)]
 
     def _next_forced(self, ahead: str, guess_space: GuessSpace) -> str:
@@ -139,7 +140,8 @@ class Matcher:
         only = next(options, "")
         if not only or only.isalnum() or next(options, ""):
             return ""
-        return guess_space(self._text() + ahead, only) + only
+        space = guess_space(self._text() + ahead, only)
+        return "" if space is None else space + only
 
     def _text(self) -> str:
         return self._recent.decode(errors="ignore")

@@ -73,7 +73,7 @@ class ReplyDecoder:
         return self._remaining
 
     def forced(self) -> list[int]:
-        return self._steering.forced()
+        return self._steering.forced(self._splitter.likely_call)
 
     def allowed(self, draft: Sequence[int]) -> int:
         return self._steering.allowed(draft)
@@ -90,8 +90,7 @@ class ReplyDecoder:
     def finish(self, reason: str, usage: Usage) -> list[Event]:
         """What was held back, and then the one `Finished`."""
         cut = reason == "length"
-        self._route(self._splitter.feed(self._utf8.decode(b"", final=True)))
-        self._route(self._splitter.finish(cut=cut))
+        self._route(self._splitter.finish(self._utf8.decode(b"", final=True), cut=cut))
         self._release_text()
         outcome: FinishReason = (
             "length" if cut and not self._stops.matched else "tool_calls" if self._called else "stop"

@@ -75,8 +75,8 @@ class Reader:
                 return word
             yield
 
-    def through(self, finder: Finder, emit: Emit) -> Parsing[None]:
+    def through(self, finder: Finder, emit: Emit) -> Parsing[str]:
         """As `until`, but the word must come, and is taken."""
         if not (word := (yield from self.until(finder, emit))):
             raise MismatchError
-        self.take(len(word))
+        return self.take(len(word))

@@ -6,8 +6,8 @@ _JSON_HABITS = '{"a": [1, {"b": "c"}], "d": [[]]}'
 _FIRST_INDENT = re.compile(r"[{\[]\n([ \t]+)")
 
 
-def guess_space(example: str, written: str, upcoming: str) -> str:
-    """Follow the habits of what is written so far, and else of the example. `upcoming` is empty if unknown."""
+def guess_space(example: str, written: str, upcoming: str) -> str | None:
+    """Follow the habits of what is written so far, and else of the example. None if the model is breaking them."""
     visible = written.rstrip()
     if not visible:
         return ""
@@ -15,7 +15,7 @@ def guess_space(example: str, written: str, upcoming: str) -> str:
     if space is None:
         space = _as_before(visible[-1], upcoming, f"{_JSON_HABITS}\0{example}\0{visible}")
     already = written[len(visible) :]
-    return space[len(already) :] if space.startswith(already) else ""
+    return space[len(already) :] if space.startswith(already) else None
 
 
 def _indented(visible: str, upcoming: str) -> str | None:

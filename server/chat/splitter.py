@@ -62,10 +62,19 @@ class Splitter:
         parts, self._parts = self._parts, []
         return parts
 
-    def finish(self, *, cut: bool) -> list[Part]:
-        """`cut` says that the model had more to say."""
+    def finish(self, broken: str = "", *, cut: bool) -> list[Part]:
+        """`broken` stands for an unfinished last character. `cut` says that the model had more to say."""
         self._reader.ended, self._cut = True, cut
-        return self.feed("")
+        # Half a character of a marker must not make it look like something else.
+        in_marker = cut and not self.thinking and (self._in_call or self._shape.must_call or self._holds_marker)
+        return self.feed("" if in_marker else broken)
+
+    @property
+    def likely_call(self) -> str:
+        """Text that is held because it has a call's opening tag, though it may yet prove to be only talk of it."""
+        dialect = self._shape.dialect
+        waiting = dialect and dialect.inline and not (self.thinking or self._in_call or self.calls)
+        return self._reader.rest if dialect and waiting and dialect.tag in self._reader.rest else ""
 
     def _reply(self) -> Parsing[None]:
         thinking, reader = self._shape.thinking, self._reader
@@ -92,8 +101,11 @@ class Splitter:
 
     def _is_cut_marker(self, pattern: regex.Pattern[str]) -> bool:
         """Whether the reply was cut inside the pattern, after a whole marker of it."""
-        rest = self._reader.rest
-        return (">" in rest or "]" in rest) and bool(pattern.fullmatch(rest, partial=True))
+        return self._holds_marker and bool(pattern.fullmatch(self._reader.rest, partial=True))
+
+    @property
+    def _holds_marker(self) -> bool:
+        return ">" in self._reader.rest or "]" in self._reader.rest
 
     def _thought(self, thinking: Thinking) -> Parsing[None]:
         reader, dialect = self._reader, self._shape.dialect

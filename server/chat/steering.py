@@ -103,10 +103,12 @@ class Steering:
             self._dictated += self._constraints.thought_endings[min(self._thoughts_ended, 1)]
             self._thoughts_ended += 1
 
-    def forced(self) -> list[int]:
+    def forced(self, likely_call: str) -> list[int]:
+        """`likely_call` starts a call that no grammar holds yet. What one would force is still a good draft."""
         if self._dictated:
             return list(self._dictated)
-        return self._matcher.forced(self._guess_space) if self._matcher else []
+        matcher = self._matcher or (self._start(likely_call) if likely_call else None)
+        return matcher.forced(self._guess_space) if matcher else []
 
     def allowed(self, draft: Sequence[int]) -> int:
         if self._dictated:

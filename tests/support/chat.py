@@ -136,7 +136,7 @@ def play(prepared, script, max_tokens=None):
     return gather(events + decoder.finish(reason, Usage()))
 
 
-def babble(prepared, seed, max_tokens=600):
+def babble(prepared, seed, max_tokens=1500):
     """The reply of a model that picks at random, with a liking for what closes things."""
     vocabulary, random = prepared.plan.vocabulary, np.random.default_rng(seed)
     closing = np.array([vocabulary.piece(token)[:1] in (b'"', b"}", b"]") for token in range(vocabulary.size)])
@@ -156,7 +156,7 @@ def babble(prepared, seed, max_tokens=600):
 def _closing_tag(prepared):
     """What ends a raw string, which chance would never spell."""
     syntax = prepared.plan.shape.dialect and prepared.plan.shape.dialect.arguments
-    return getattr(syntax, "close", None) or getattr(syntax, "quote", '"')
+    return "\n" * getattr(syntax, "padded", 0) + getattr(syntax, "close", "") or getattr(syntax, "quote", '"')
 
 
 def written_reply(chat, tools, message):

@@ -16,6 +16,7 @@ from server.chat.reader import Emit, Parsing, Pattern, Reader
 from server.chat.stops import Finder
 
 _NEWLINE = regex.compile(r"\n")
+_ESCAPE = regex.compile(r"\\.")
 _ANY_KEY = r'[^<>"\n]{1,256}'
 
 
@@ -61,10 +62,18 @@ class Tagged:
             emit('"')
             yield from reader.through(self._closers, string_fragments(emit))
             emit('"')
-        else:
-            pieces: list[str] = []
-            yield from reader.through(self._closers, pieces.append)
-            emit(_typed("".join(pieces), kinds))
+            return
+        pieces: list[str] = []
+        in_string, scanned = False, 0
+        while True:
+            closer = yield from reader.through(self._closers, pieces.append)
+            # In a value that must be JSON, the closing tag can stand inside a string.
+            in_string ^= _ESCAPE.sub("", "".join(pieces[scanned:])).count('"') % 2 == 1
+            if "string" in kinds or not in_string:
+                break
+            pieces.append(closer)
+            scanned = len(pieces)
+        emit(_typed("".join(pieces), kinds))
 
     def grammar(self, lark: Lark, schema: Schema, loosened: set[str]) -> str:
         arguments = schema.arguments()

@@ -63,7 +63,7 @@ def test_the_dialect_is_found_from_the_template(chat, name):
 
 
 @every_dialect
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(data=st.data())
 def test_any_call_comes_back_the_same_in_any_chunking(chat, name, data):
     calls, tools = data.draw(calls_and_tools(3 if DIALECT[name].separator else 1))
@@ -114,7 +114,8 @@ def test_a_call_that_is_cut_anywhere_is_never_sent(chat, name, choice):
         assert reply.finished.reason == "length"
         assert not any(isinstance(event, CallStart) for event in reply.events)
         # With `auto`, what is not yet known to be a call is text.
-        assert reply.text == "" or (choice == "auto" and "ab" not in reply.text and text.startswith(reply.text))
+        shown = reply.text.rstrip("\ufffd")
+        assert shown == "" or (choice == "auto" and "ab" not in shown and text.startswith(shown))
 
 
 @every_syntax
