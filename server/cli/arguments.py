@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from server.cli.config import preset_names, read_config
 from server.cli.errors import UsageError
 from server.cli.reference import help_text
-from server.cli.sources import Findings, Given, read_flags, read_variables
+from server.cli.sources import Findings, Given, overlay, read_flags, read_variables
 from server.settings import ServerSettings
 from speculative.options import PREFIX, Option, Settings
 
@@ -66,14 +66,13 @@ def read(
 
     # One file or environment serves every command, so the server's other settings are no mistake in it.
     known = list({option.name: option for option in ServerSettings.options() + options}.values())
-    if arguments.config:
-        _read_file(found, known, arguments.config)
-    read_variables(found, known, os.environ, None)
+    from_file = _read_file(found, known, arguments.config) if arguments.config else {}
+    given = overlay(from_file, read_variables(found, known, os.environ, None), from_flags)
     found.check()
     if strays:
         parser.error(f"unrecognized arguments: {' '.join(strays)}")
 
-    given = {name: value for name, value in (found.values | from_flags).items() if name in settings_class.model_fields}
+    given = {name: value for name, value in given.items() if name in settings_class.model_fields}
     ignored = list(dict.fromkeys(found.ignored))
     notes = found.warnings + ([f"Accepted, with no effect here: {', '.join(ignored)}"] if ignored else [])
     sources = {name: value.source for name, value in given.items()}
@@ -90,16 +89,16 @@ def parse(
     return invocation.settings, invocation.arguments
 
 
-def _read_file(findings: Findings, options: list[Option], name: str) -> None:
+def _read_file(findings: Findings, options: list[Option], name: str) -> dict[str, Given]:
     variables = read_config(name)
     if not variables:
         findings.warnings.append(f"--config {name} sets nothing")
-    read_variables(findings, options, variables, name)
     settings = {env for option in options for env in option.env_names if env.startswith("LLAMA_")}
     for key, value in variables.items():
         # ggml and the libraries under it read the process's environment.
         if key not in settings and not key.startswith(PREFIX):
             os.environ.setdefault(key, value)
+    return read_variables(findings, options, variables, name)
 
 
 def _validate(settings_class: type[S], given: Mapping[str, Given]) -> S:

@@ -11,8 +11,18 @@ from server.cli.foreign import FOREIGN_FLAGS, ForeignFlag
 from speculative.options import PREFIX, Option, unquote
 
 # Variables that llama.cpp reads itself.
-LIBRARY_VARIABLES = re.compile(
+_LIBRARY_VARIABLES = re.compile(
     r"LLAMA_(CACHE|TRACE|\w+_(DEBUG|TRACE|DISABLE)|MOE_RANDOM_ROUTING|DFLASH_DEV|SET_ROWS)|(GGML|CUDA|OMP|HF|FORERUN)_\w+"
+)
+# Settings that answer the same question.
+_RIVALS = (
+    {"model", "hf_repo"},
+    {"spec_draft_model", "spec_draft_hf_repo"},
+    {"chat_template", "chat_template_file"},
+    {"cpu_moe", "n_cpu_moe"},
+    {"rope_scale", "rope_freq_scale"},
+    {"load_mode", "mmap"},
+    {"load_mode", "mlock"},
 )
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=.*)?", re.DOTALL)
 
@@ -27,10 +37,8 @@ class Given:
 
 @dataclass
 class Findings:
-    """What the sources have said so far."""
+    """The names that the sources gave and that are not settings."""
 
-    # From variables. A later source beats an earlier one.
-    values: dict[str, Given] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)
     lacking: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     mistakes: list[str] = field(default_factory=list)
@@ -58,17 +66,16 @@ def _unknown(kind: str, name: str, known: Iterable[str]) -> str:
     return f"unknown {kind} {name}" + (f" (did you mean {stems[nearest[0]]}?)" if nearest else "")
 
 
-def read_variables(findings: Findings, options: list[Option], variables: Mapping[str, str], file: str | None) -> None:
+def read_variables(
+    findings: Findings, options: list[Option], variables: Mapping[str, str], file: str | None
+) -> dict[str, Given]:
     """Read the environment, or a config file. A stray name in the environment may be another program's."""
     where = f" in {file}" if file else ""
-    for option in options:
-        if match := option.find(variables):
-            findings.values[option.name] = Given(match[1], match[0] + where)
     names = {name for option in options for name in option.env_names}
     own = names | {option.off_env_name for option in options if option.is_switch}
     foreign = {flag.env: flag for flag in FOREIGN_FLAGS if flag.env}
     for name, text in variables.items():
-        if name in own or not unquote(text) or LIBRARY_VARIABLES.fullmatch(name):
+        if name in own or not unquote(text) or _LIBRARY_VARIABLES.fullmatch(name):
             continue
         if flag := foreign.get(name):
             findings.add_foreign(flag, name + where, unquote(text))
@@ -78,6 +85,16 @@ def read_variables(findings: Findings, options: list[Option], variables: Mapping
             findings.mistakes.append(_unknown("setting", name, names | set(foreign)) + where)
         elif name.startswith(PREFIX):
             findings.warnings.append(_unknown("setting", name, names | set(foreign)))
+    return {option.name: Given(match[1], match[0] + where) for option in options if (match := option.find(variables))}
+
+
+def overlay(*sources: Mapping[str, Given]) -> dict[str, Given]:
+    """A later source beats an earlier one, also where it says the same thing with another setting."""
+    given: dict[str, Given] = {}
+    for source in sources:
+        beaten = {name for rivals in _RIVALS if not rivals.isdisjoint(source) for name in rivals}
+        given = {name: value for name, value in given.items() if name not in beaten} | dict(source)
+    return given
 
 
 def _is_flag(word: str) -> bool:

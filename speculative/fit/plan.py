@@ -5,12 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from speculative.errors import LoadError
-from speculative.fit.choices import (
-    choose_attention,
-    choose_cache_types,
-    choose_snapshots,
-    trained_context,
-)
+from speculative.fit.choices import choose_attention, choose_cache_types, choose_snapshots, trained_context
 from speculative.fit.machine import MIB, Device, Machine
 from speculative.fit.memory import Sizes, Usage, add_up, context_usage, weight_usage, whole_blocks
 from speculative.fit.placement import Placement, choose_devices, expert_layers, read_overrides

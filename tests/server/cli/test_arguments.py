@@ -52,6 +52,12 @@ def test_a_flag_beats_an_env_var_which_beats_the_file(config):
     }
 
 
+def test_a_flag_also_beats_a_variable_that_says_the_same_thing_another_way():
+    os.environ["LLAMA_ARG_MODEL"] = "old.gguf"
+    settings = invoke("--config", "hybrid-moe-8gb", "-ncmoe", "30", "-hf", "some/repo").settings
+    assert (settings.cpu_moe, settings.n_cpu_moe, settings.model, settings.hf_repo) == (False, 30, None, "some/repo")
+
+
 @pytest.mark.parametrize(
     ("line", "expected"),
     [

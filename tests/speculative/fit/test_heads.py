@@ -43,7 +43,7 @@ def test_a_file_without_its_head_runs_without_it(models, trunk):
     tokens, _, description = run(trunk)
     assert tokens == run(models / "qwen35.gguf")[0]
     assert "draft-mtp" not in description["speculation"]["drafters"]
-    with pytest.raises(LoadError, match="trunk.gguf has no"):
+    with pytest.raises(LoadError, match=r"trunk\.gguf has no"):
         load(trunk, spec_type="draft-mtp")
 
 
