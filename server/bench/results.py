@@ -1,16 +1,14 @@
 """What a benchmark measured, and its file. Summaries are always worked out again from the replies."""
 
 import json
-import os
-import platform
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-import psutil
 from pydantic import BaseModel, Field, ValidationError
 
 from server.bench.errors import BenchError
+from server.bench.machine import describe_machine
 from server.bench.workloads import Depth
 
 FORMAT = "forerun-bench-1"
@@ -42,6 +40,8 @@ class Measurement(BaseModel):
     seconds: float = Field(gt=0)
     # Cores that the other sides' servers used meanwhile, where the benchmark started them.
     idle_cores: float = 0.0
+    # Sides of one shift took turns trial by trial. A later shift ran after the whole of an earlier one.
+    shift: int = 0
 
 
 class TrialResult(BaseModel):
@@ -53,21 +53,11 @@ class TrialResult(BaseModel):
     errors: dict[str, str] = {}
 
 
-def _describe_machine() -> str:
-    processor = platform.processor() or platform.machine()
-    cpuinfo = Path("/proc/cpuinfo")
-    if cpuinfo.exists():
-        names = (line.partition(":")[2] for line in cpuinfo.read_text().splitlines() if line.startswith("model name"))
-        processor = next(names, processor).strip()
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return f"{processor}, {cpus} CPUs, {psutil.virtual_memory().total / 2**30:.0f} GiB"
-
-
 class Results(BaseModel):
     format: str = FORMAT
     started: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     # Where the client ran, which is also where any servers that it started ran.
-    machine: str = Field(default_factory=_describe_machine)
+    machine: str = Field(default_factory=describe_machine)
     model: str = ""
     # Each side's name and what it is. The first is the one under test.
     sides: dict[str, str] = Field(min_length=1)

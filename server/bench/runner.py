@@ -5,13 +5,15 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from itertools import count
 
 from server.bench.client import Endpoint, connect
 from server.bench.errors import BenchError
 from server.bench.launch import Launched, Launcher, launch
+from server.bench.machine import available_memory
 from server.bench.plan import Stage, Trial
 from server.bench.results import PREFIX, Measurement, Reply, TrialResult
-from server.bench.sides import RunningSide, Side
+from server.bench.sides import RunningSide, Side, StartedSide
 from server.bench.workloads import Case, Depth, Turn, request_body
 
 # Touches the weights, and whatever a server sets up on its first schema. Like no real input.
@@ -29,6 +31,8 @@ class Setup:
     launcher: Launcher | None = None
     # For the servers that are started. None gives each stage what it needs.
     context: int | None = None
+    # The most of them that run together. None is as many as fit in memory.
+    at_once: int | None = None
     api_key: str = ""
     model_name: str = ""
 
@@ -36,7 +40,8 @@ class Setup:
 @dataclass(frozen=True)
 class Observer:
     doing: Callable[[str], None]
-    measured: Callable[[TrialResult], None]
+    # A trial, and the sides that have just run it. It comes again with each further shift.
+    measured: Callable[[TrialResult, Sequence[str]], None]
 
 
 @dataclass(frozen=True)
@@ -54,23 +59,53 @@ def trials_of(stage: Stage) -> list[Trial]:
     return [Trial(PREFIX, tuple(readers)), *stage.trials]
 
 
-def context_for(stage: Stage) -> int:
-    """No more than the stage needs, because every side's server is in memory at once."""
-    return max(4096, stage.clients * (3072 if stage.depth == "deep" else 1024))
+def context_for(stage: Stage, slots: int = 1) -> int:
+    """No more than the stage needs, because several servers are in memory at once."""
+    return max(4096, max(stage.clients, slots) * (3072 if stage.depth == "deep" else 1024))
+
+
+def has_room_for_another(servers: int, memory_before: int, memory_now: int) -> bool:
+    """A server's prompt cache grows to about the size that the server had at its start."""
+    each = (memory_before - memory_now) / servers
+    return 2 * each * (servers + 1) <= memory_before
 
 
 async def run_plan(plan: Sequence[Stage], setup: Setup, observer: Observer) -> None:
-    turn = 0
+    turns = count()
     for stage in plan:
-        async with AsyncExitStack() as stack:
-            contenders = []
-            for side in setup.sides:
-                observer.doing(f"warming up {side.name}")
-                contenders.append(await stack.enter_async_context(_ready(side, setup, stage)))
-            for trial in trials_of(stage):
-                lead = turn % len(contenders)
-                observer.measured(await _run_trial(trial, stage, contenders[lead:] + contenders[:lead], observer))
-                turn += 1
+        trials = [(trial, _unmeasured(trial, stage)) for trial in trials_of(stage)]
+        waiting, shift = list(setup.sides), 0
+        while waiting:
+            async with AsyncExitStack() as stack:
+                contenders = await _start_shift(stack, waiting, setup, stage, observer)
+                for trial, result in trials:
+                    first = next(turns) % len(contenders)
+                    for contender in contenders[first:] + contenders[:first]:
+                        observer.doing(f"{stage.depth} {trial.category} on {contender.name}")
+                        await _measure(trial, result, contender, contenders, shift)
+                    observer.measured(result, [contender.name for contender in contenders])
+            waiting, shift = waiting[len(contenders) :], shift + 1
+
+
+def _unmeasured(trial: Trial, stage: Stage) -> TrialResult:
+    names = [case.name for case in trial.cases]
+    return TrialResult(category=trial.category, depth=stage.depth, clients=stage.clients, inputs=names)
+
+
+async def _start_shift(
+    stack: AsyncExitStack, sides: Sequence[Side], setup: Setup, stage: Stage, observer: Observer
+) -> list[_Contender]:
+    """As many of the first sides as fit in memory together."""
+    contenders: list[_Contender] = []
+    memory_before = available_memory()
+    for side in sides:
+        if isinstance(side, StartedSide) and (servers := sum(each.server is not None for each in contenders)):
+            fits = has_room_for_another(servers, memory_before, available_memory())
+            if not (servers < setup.at_once if setup.at_once else fits):
+                break
+        observer.doing(f"warming up {side.name}")
+        contenders.append(await stack.enter_async_context(_ready(side, setup, stage)))
+    return contenders
 
 
 @asynccontextmanager
@@ -81,7 +116,7 @@ async def _ready(side: Side, setup: Setup, stage: Stage) -> AsyncIterator[_Conte
                 server, connection = None, connect(side.url, setup.api_key, setup.model_name)
             else:
                 assert setup.launcher is not None
-                context = setup.context or context_for(stage)
+                context = setup.context or context_for(stage, side.slots)
                 server = await stack.enter_async_context(launch(setup.launcher, side, context))
                 connection = connect(server.url)
             endpoint = await stack.enter_async_context(connection)
@@ -93,31 +128,28 @@ async def _ready(side: Side, setup: Setup, stage: Stage) -> AsyncIterator[_Conte
         yield _Contender(side.name, endpoint, server)
 
 
-async def _run_trial(trial: Trial, stage: Stage, contenders: Sequence[_Contender], observer: Observer) -> TrialResult:
-    names = [case.name for case in trial.cases]
-    result = TrialResult(category=trial.category, depth=stage.depth, clients=stage.clients, inputs=names)
-    for contender in contenders:
-        observer.doing(f"{stage.depth} {trial.category} on {contender.name}")
-        await _settle(contenders)
-        idle = [other for other in contenders if other is not contender]
-        idle_before = _cpu_seconds(idle)
-        start = time.perf_counter()
-        outcomes = await asyncio.gather(
-            *(_converse(contender.endpoint, case, stage.depth) for case in trial.cases), return_exceptions=True
-        )
-        seconds = time.perf_counter() - start
-        replies: list[Reply] = []
-        for outcome in outcomes:
-            if isinstance(outcome, BenchError):
-                result.errors[contender.name] = str(outcome)
-            elif isinstance(outcome, BaseException):
-                raise outcome
-            else:
-                replies += outcome
-        if contender.name not in result.errors:
-            idle_cores = (_cpu_seconds(idle) - idle_before) / seconds
-            result.sides[contender.name] = Measurement(replies=replies, seconds=seconds, idle_cores=idle_cores)
-    return result
+async def _measure(
+    trial: Trial, result: TrialResult, contender: _Contender, contenders: Sequence[_Contender], shift: int
+) -> None:
+    await _settle(contenders)
+    idle = [other for other in contenders if other is not contender]
+    idle_before = _cpu_seconds(idle)
+    start = time.perf_counter()
+    # Every client runs to its end, even if another fails: it would otherwise go on into the next side's time.
+    outcomes = await asyncio.gather(
+        *(_converse(contender.endpoint, case, result.depth) for case in trial.cases), return_exceptions=True
+    )
+    seconds = time.perf_counter() - start
+    replies: list[Reply] = []
+    for outcome in outcomes:
+        if isinstance(outcome, BenchError):
+            result.errors[contender.name] = str(outcome)
+            return
+        if isinstance(outcome, BaseException):
+            raise outcome
+        replies += outcome
+    idle_cores = (_cpu_seconds(idle) - idle_before) / seconds
+    result.sides[contender.name] = Measurement(replies=replies, seconds=seconds, idle_cores=idle_cores, shift=shift)
 
 
 async def _converse(endpoint: Endpoint, case: Case, depth: Depth) -> list[Reply]:

@@ -3,9 +3,11 @@
 import re
 import shlex
 from dataclasses import dataclass
+from itertools import pairwise
 from urllib.parse import urlsplit
 
 from server.bench.errors import BenchError
+from server.bench.machine import has_fast_bf16
 
 FORERUN = "forerun"
 LLAMA_SERVER = "llama-server"
@@ -18,21 +20,30 @@ def _ngram_mod(match: int, least: int, most: int) -> str:
     return f"--spec-type ngram-mod {sizes}"
 
 
-# On a CPU llama-server generates faster without flash attention, so its tuned settings all turn that off.
+# What makes llama-server generate fastest on this CPU, drafts aside. Forerun chooses the same by itself.
+_CACHE = "bf16" if has_fast_bf16() else "f16"
+_TUNING = f"-fa off -ctk {_CACHE} -ctv {_CACHE}"
+_TUNED = f"{LLAMA_SERVER} {_TUNING}"
+_USUAL = "-fa on -ctk f16 -ctv f16"
+
 PRESETS = {
     FORERUN: FORERUN,
     LLAMA_SERVER: LLAMA_SERVER,
-    "fa-off": f"{LLAMA_SERVER} -fa off",
-    "ngram-short": f"{LLAMA_SERVER} -fa off {_ngram_mod(4, 3, 3)}",
-    "ngram-medium": f"{LLAMA_SERVER} -fa off {_ngram_mod(6, 7, 7)}",
-    "ngram-long": f"{LLAMA_SERVER} -fa off {_ngram_mod(12, 7, 15)}",
-    "draft-model": f"{LLAMA_SERVER} -fa off --spec-type draft-simple -md {DRAFT}",
     "spec-default": f"{LLAMA_SERVER} --spec-default",
-    # The same settings as `llama-server` and `fa-off`: what the server itself costs.
-    "plain": f"{FORERUN} --spec-type none -fa on",
-    "plain-fa-off": f"{FORERUN} --spec-type none -fa off",
+    "no-drafts": _TUNED,
+    "ngram-short": f"{_TUNED} {_ngram_mod(4, 3, 3)}",
+    "ngram-medium": f"{_TUNED} {_ngram_mod(6, 7, 7)}",
+    "ngram-long": f"{_TUNED} {_ngram_mod(12, 7, 15)}",
+    "draft-model": f"{_TUNED} --spec-type draft-simple -md {DRAFT} -ctkd {_CACHE} -ctvd {_CACHE}",
+    # A cache for each slot, so that a client does not attend over the others' cells.
+    "split": f"{_TUNED} -np 4",
+    "ngram-split": f"{_TUNED} -np 4 {_ngram_mod(4, 3, 3)}",
+    # With equal settings, what the server itself costs: `plain` beside `no-drafts`, and `plain-fa` beside `fa`.
+    "plain": f"{FORERUN} --spec-type none {_TUNING}",
+    "plain-fa": f"{FORERUN} --spec-type none {_USUAL}",
+    "fa": f"{LLAMA_SERVER} {_USUAL}",
 }
-DEFAULT_SIDES = (FORERUN, LLAMA_SERVER, "fa-off", "ngram-short", "draft-model")
+DEFAULT_SIDES = (FORERUN, LLAMA_SERVER, "no-drafts", "ngram-short", "ngram-split", "draft-model")
 
 
 @dataclass(frozen=True)
@@ -54,6 +65,12 @@ class StartedSide:
     @property
     def definition(self) -> str:
         return shlex.join([self.program, *self.flags])
+
+    @property
+    def slots(self) -> int:
+        """How many slots its flags divide the context between."""
+        counts = [value for flag, value in pairwise(self.flags) if flag in ("-np", "--parallel") and value.isdecimal()]
+        return int(counts[-1]) if counts else 1
 
 
 Side = RunningSide | StartedSide

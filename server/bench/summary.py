@@ -184,6 +184,9 @@ def cautions(results: Results) -> list[str]:
         notes += [f"{where}: {side} failed: {error}" for side, error in trial.errors.items()]
         if trial.category == PREFIX:
             continue
+        if later := [side for side, measured in trial.sides.items() if measured.shift]:
+            stage = f"{trial.depth}, {trial.clients} at a time"
+            notes.append(f"{stage}: {', '.join(sorted(later))} ran afterwards, and did not take turns with the rest")
         if differences := _differences(trial, results.subject):
             notes.append(f"{where}: the text differs from {results.subject}'s on {', '.join(differences)}")
         for side, measured in trial.sides.items():
@@ -191,7 +194,7 @@ def cautions(results: Results) -> list[str]:
                 notes.append(f"{where}: {side} had seen this input, and may have drafted from memory; restart it")
             if measured.idle_cores > _BUSY_CORES and measured.idle_cores * measured.seconds > 0.1:
                 notes.append(f"{where}: idle servers used {measured.idle_cores:.2f} cores while {side} ran")
-    return notes
+    return list(dict.fromkeys(notes))
 
 
 def _differences(trial: TrialResult, subject: str) -> list[str]:

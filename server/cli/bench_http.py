@@ -51,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     add("-hf", "--hf-repo", default=DEFAULT_MODEL, metavar="OWNER/REPO:QUANT", help="default: %(default)s")
     add("-md", "--draft-model", type=user_path, metavar="GGUF", help=f"for {known.DRAFT} in a side's flags")
     add("-c", "--ctx-size", type=at_least(1), metavar="N", help="default: what the built-in inputs need")
+    add("--at-once", type=at_least(1), metavar="N", help="the most servers in memory (default: as many as fit in RAM)")
 
     add = parser.add_argument_group("work").add_argument
     add("--categories", type=list_of(one_of(CATEGORIES)), metavar="LIST", help=f"default: {','.join(CATEGORIES)}")
@@ -72,7 +73,7 @@ def main(argv: list[str]) -> int:
     restartable = len(started) == len(sides)
     plan = make_plan(_decks(arguments), arguments.depths, arguments.clients, arguments.repeats, can_restart=restartable)
     launcher = _launcher(started, arguments) if started else None
-    setup = Setup(sides, launcher, arguments.ctx_size, _api_key(arguments), arguments.model_name)
+    setup = Setup(sides, launcher, arguments.ctx_size, arguments.at_once, _api_key(arguments), arguments.model_name)
     results = Results(
         model=launcher.model.stem if launcher else arguments.model_name,
         sides={side.name: side.definition for side in sides},
@@ -95,12 +96,13 @@ async def _measure(plan: Sequence[Stage], setup: Setup, results: Results, output
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     # No refresh thread: it would take time from the servers.
     progress = Progress(*columns, console=plain_console(stderr=True), auto_refresh=False, transient=True)
-    task = progress.add_task("", total=sum(len(trials_of(stage)) for stage in plan))
+    task = progress.add_task("", total=len(setup.sides) * sum(len(trials_of(stage)) for stage in plan))
 
-    def measured(trial: TrialResult) -> None:
-        results.trials.append(trial)
-        progress.console.print(trial_line(trial, list(results.sides)), soft_wrap=True)
-        progress.advance(task)
+    def measured(trial: TrialResult, sides: Sequence[str]) -> None:
+        if not any(trial is earlier for earlier in results.trials):
+            results.trials.append(trial)
+        progress.console.print(trial_line(trial, sides), soft_wrap=True)
+        progress.advance(task, len(sides))
         if output:
             write_whole(output, json.dumps(document(results), indent=1) + "\n")
 

@@ -24,7 +24,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     default_depths = f"default: those of {','.join(map(str, _DEPTHS))} that fit"
     add("--depths", type=list_of(at_least(0)), metavar="LIST", help=f"tokens before the prompt; {default_depths}")
     add("-n", "--predict", type=at_least(2), default=96, metavar="N", help="tokens in each reply (default: 96)")
-    add("-f", "--file", type=user_path, help="the prompt (default: a function to return with two names changed)")
+    add("-f", "--file", type=user_path, help="the prompt (default: a function to return with one name changed)")
     add("--raw", action="store_true", help="continue the text, with no chat template")
     add("--repeats", type=at_least(1), default=1, metavar="N", help="report the median of so many runs")
     add("--json", action="store_true", help="print JSON in place of a table")

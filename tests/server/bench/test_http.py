@@ -10,6 +10,8 @@ import psutil
 import pytest
 
 from server.bench.launch import Launcher
+from server.bench.plan import Stage
+from server.bench.runner import context_for, has_room_for_another
 from server.bench.sides import parse_sides, parse_url
 from server.cli.main import main
 from tests.support.scripted import scripted_engine
@@ -81,12 +83,24 @@ def test_a_failed_request_spoils_only_its_own_figure(smollm, capsys):
 def test_started_servers_get_their_flags_alone_and_are_ended(models, capsys, monkeypatch):
     monkeypatch.setenv("LLAMA_API_KEY", "would-lock-the-benchmark-out")
     before = psutil.Process().children()
-    sides = ["--side", "fixed=forerun --spec-policy fixed", "--side", "plain", "--flags", "-t 1 -fa off"]
+    sides = [
+        "--side",
+        "fixed=forerun --spec-policy fixed",
+        "--side",
+        "plain",
+        "--flags",
+        "-t 1 -fa off",
+        "--at-once",
+        1,
+    ]
     status, out, _ = bench(capsys, "-m", models / "llama.gguf", *sides, *SMALL, "--repeats", 1, "--json")
     results = json.loads(out)
     assert status == 0
     assert results["sides"]["fixed"] == "forerun -t 1 -fa off --spec-policy fixed"
     assert [row["accept_rate"] is None for row in results["summary"]["rows"]] == [False, True]
+    (trial,) = results["trials"]
+    assert {side: measured["shift"] for side, measured in trial["sides"].items()} == {"fixed": 0, "plain": 1}
+    assert "plain ran afterwards" in results["summary"]["cautions"][0]
     assert psutil.Process().children() == before
 
 
@@ -114,7 +128,17 @@ def test_a_side_is_a_preset_with_further_flags(tmp_path):
     command = Launcher(tmp_path / "my model", tmp_path / "peer", tmp_path / "draft").command(side, 1, 4096)
     assert side.name == "long drafts"
     assert command[:3] == [str(tmp_path / "peer"), "-m", str(tmp_path / "my model")]
-    assert command[-6:] == ["-md", str(tmp_path / "draft"), "--spec-draft-n-max", "7", "--alias", "a, b"]
+    assert command[command.index("-md") + 1] == str(tmp_path / "draft")
+    assert command[-4:] == ["--spec-draft-n-max", "7", "--alias", "a, b"]
+
+
+def test_a_side_that_divides_its_context_gets_room_in_every_slot():
+    stage = Stage("deep", 1, ())
+    assert [context_for(stage, side.slots) for side in parse_sides("no-drafts,split")] == [4096, 4 * 3072]
+
+
+def test_servers_are_started_only_while_their_caches_have_room_to_grow():
+    assert [has_room_for_another(servers, 20, 20 - 3 * servers) for servers in (1, 2, 3)] == [True, True, False]
 
 
 def test_a_password_in_an_address_is_not_saved():
@@ -138,7 +162,7 @@ def test_a_server_that_is_not_there_is_named(capsys):
         (["--side", "fastest"], "not a preset"),
         (["--side", "a=forerun 'open"], "cannot split"),
         (["--side", "plain,plain"], "two sides are named plain"),
-        (["--side", "fa-off"], "need --llama-server"),
+        (["--side", "no-drafts"], "need --llama-server"),
         (["--llama-server", "no/such/file"], "is not a program"),
         (["--side", "a=forerun -md {draft}", "-m", "other.gguf"], "give -md"),
         (["--side", "plain", "--inputs", "nothing"], "no input is named nothing"),
