@@ -102,8 +102,10 @@ def _read_file(findings: Findings, options: list[Option], name: str) -> dict[str
 
 
 def _validate(settings_class: type[S], given: Mapping[str, Given]) -> S:
+    # The class reads the environment itself, and would bring back a variable that a rival flag has beaten.
+    values = {option.name: option.default for option in settings_class.options() if option.find(os.environ)}
     try:
-        return settings_class(**{name: value.text for name, value in given.items()})
+        return settings_class(**values | {name: value.text for name, value in given.items()})
     except ValidationError as error:
         reasons: dict[str, list[str]] = {}
         for problem in error.errors():
