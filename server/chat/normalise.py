@@ -72,7 +72,9 @@ def _stray_results(turns: Iterable[Turn], traits: Traits) -> Iterator[Turn]:
     for turn in turns:
         if turn.role != "tool":
             after_call = bool(turn.calls)
-        elif not (after_call and traits.tool_role):
+        elif not after_call:
+            turn = Turn("user", f"A tool returned:\n{turn.content}")
+        elif not traits.tool_role:
             turn = Turn("user", f"<tool_response>\n{turn.content}\n</tool_response>")
         yield turn
 

@@ -3,14 +3,14 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 from server.chat.arguments.syntax import from_json
 from server.chat.dialects import DIALECTS, THINKING, Dialect
 from server.chat.grammars.schema import reduce_schema
 from server.chat.splitter import ReplyShape, Splitter
 from server.chat.template import ChatTemplate, TemplateError
-from server.chat.traits import Traits, template_messages
+from server.chat.traits import ArgumentForm, Traits, template_messages
 from server.chat.turns import Call, Turn
 from server.events import CallArguments
 from speculative.prefix import common_prefix
@@ -24,11 +24,15 @@ _PARAMETERS = {
     "type": "object",
     "properties": {
         "count": {"type": "integer", "description": "How many."},
+        "list": {"type": "array", "items": {"type": "string"}, "description": "What else."},
         "text": {"type": "string", "description": "Which."},
     },
     "required": ["count", "text"],
 }
-_CALLS = [Call(f"call_{word}_0123456789", "zqtool", {"count": 5, "text": f'zq{word} "5"\n!'}) for word in ("a", "b")]
+_CALLS = [
+    Call(f"call_{word}_0123456789", "zqtool", {"count": 5, "list": ["x"], "text": f'zq{word} "5"\n!'})
+    for word in ("a", "b")
+]
 _RESULTS = [Turn("tool", f'zqresult{index} "5"', call_id=call.id) for index, call in enumerate(_CALLS)]
 _CALLING = Turn("assistant", calls=(_CALLS[0],))
 _EXCHANGE = (_USER, _CALLING, _RESULTS[0])
@@ -119,10 +123,10 @@ def _thoughts(probe: _Probe) -> _Probe:
 
 def _native_tools(plain: _Probe) -> _Probe | None:
     tool = {"name": "zqtool", "description": "zqdescription", "parameters": _PARAMETERS}
-    for arguments_as_text in (False, True):
+    for arguments in get_args(ArgumentForm):
         for short_ids in (False, True):
             probe = plain.given(tools=[{"type": "function", "function": tool}])
-            probe = probe.having(arguments_as_text=arguments_as_text, short_ids=short_ids)
+            probe = probe.having(arguments=arguments, short_ids=short_ids)
             reply = probe.after_user(*_EXCHANGE[1:]).removeprefix(probe.after_user())
             if dialect := next((dialect for dialect in DIALECTS if _reads_back(dialect, reply)), None):
                 return _results(_calls(probe.having(dialect=dialect)), _CALLING)
@@ -143,6 +147,7 @@ def _calls(probe: _Probe) -> _Probe:
     both = Turn("assistant", calls=tuple(_CALLS))
     talking = replace(_CALLING, content="zqsaying", reasoning="zqthought")
     return probe.having(
+        any_start=probe.traits.any_start and probe.shows([_CALLING, _RESULTS[0], _USER], "zqa", "zqresult0"),
         lists_tools=probe.shows([_USER], "zqdescription"),
         parallel_calls=probe.shows([_USER, both, *_RESULTS], "zquser", "zqa", "zqb", "zqresult0", "zqresult1"),
         text_with_calls=probe.shows([_USER, talking, _RESULTS[0], _ANSWER, _USER_AGAIN], "zqsaying", "zqresult0"),

@@ -3,11 +3,14 @@
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from server.chat.arguments.syntax import to_json
 from server.chat.dialects import GENERIC, THINK, Dialect, Thinking
 from server.chat.turns import Call, Turn
+
+# How a template wants a call's arguments. Given an object, some print its values as Python does.
+ArgumentForm = Literal["object", "text", "values as text"]
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Traits:
     lists_tools: bool = False
     tool_role: bool = False
     quotes_results: bool = False
-    arguments_as_text: bool = False
+    arguments: ArgumentForm = "object"
     short_ids: bool = False
     parallel_calls: bool = False
     # An assistant's text stays in front of its calls.
@@ -61,7 +64,11 @@ def template_messages(turns: Iterable[Turn], traits: Traits) -> list[dict[str, A
 
 
 def _call(call: Call, traits: Traits) -> dict[str, Any]:
-    arguments = to_json(call.arguments) if traits.arguments_as_text else call.arguments
+    arguments: Any = call.arguments
+    if traits.arguments == "text":
+        arguments = to_json(arguments)
+    elif traits.arguments == "values as text":
+        arguments = {key: value if isinstance(value, str) else to_json(value) for key, value in arguments.items()}
     return {"type": "function", "function": {"name": call.name, "arguments": arguments}, "id": _id(call.id, traits)}
 
 

@@ -165,8 +165,9 @@ def written_reply(chat, tools, message):
     prepared = chat.prepare(request(user("zq"), message, *results, tools=tools))
     dialect, rendered = prepared.plan.shape.dialect, prepared.text.partition("zq")[2]
     text = rendered[rendered.index(dialect.tag) :]
+    text = text.replace("[TOOL_RESULTS]", "done")
     ends = (dialect.end or dialect.close).text.split()
     if ends and ends[-1] != "}":
-        before_result = text[: text.rindex("done")]
+        before_result = text[: text.index("done")]
         return text[: before_result.rindex(ends[-1][-12:]) + len(ends[-1][-12:])]
-    return text[: text.rindex("}", 0, text.rindex("done")) + 1]
+    return text[: text.rindex("}", 0, text.index("done")) + 1]

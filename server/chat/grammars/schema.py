@@ -101,8 +101,8 @@ def reduce_schema(original: Mapping[str, Any], *, types_only: bool = False) -> S
         for key, node in arguments["properties"].items()
     }
     required = [key for key in arguments["required"] if key in properties]
-    root = {"type": "object", "properties": properties, "required": required, "additionalProperties": not properties}
-    return Schema(root, {}, frozenset({"everything but names and types"}))
+    root = {"properties": properties, "required": required, "additionalProperties": False} if properties else {}
+    return Schema({"type": "object", **root}, {}, frozenset({"everything but names and types"}))
 
 
 def check_depth(value: Any, limit: int) -> None:

@@ -1,4 +1,4 @@
-"""Junk for the reply parsers and the grammar builders. A reply never raises, and a request raises only its own error."""
+"""Junk for the reply parsers and the grammar builders. A reply never raises; a request raises its own error."""
 
 import json
 from dataclasses import replace
@@ -53,9 +53,9 @@ def test_a_damaged_reply_is_read_the_same_in_any_chunking(chat, name, data, cut,
     assert all(isinstance(arguments, dict) for _, arguments in whole.calls)
 
 
-KEYWORDS = """type properties required items prefixItems additionalProperties patternProperties anyOf allOf oneOf not $ref
-    $defs enum const pattern format minLength maxLength minimum maximum multipleOf minItems maxItems minProperties
-    nullable a b x-guidance""".split()  # noqa: SIM905
+KEYWORDS = """type properties required items prefixItems additionalProperties patternProperties anyOf allOf oneOf
+    not $ref $defs enum const pattern format minLength maxLength minimum maximum multipleOf minItems
+    maxItems minProperties nullable a b x-guidance""".split()  # noqa: SIM905
 WORDS = [
     "string",
     "object",

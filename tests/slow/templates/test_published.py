@@ -34,7 +34,8 @@ FAMILIES = {
     "deepseek-v4": "deepseek-ai-DeepSeek-V4 deepseek-ai-DeepSeek-V4-Flash-0731",
     "kimi-k2": "Kimi-K2-Instruct Kimi-K2-Thinking moonshotai-Kimi-K2",
     "minimax-m2": "MiniMax-M2",
-    "generic": """google-gemma-2-2b-it microsoft-Phi-3.5-mini-instruct HuggingFaceTB-SmolLM3-3B LFM2-8B-A1B LFM2.5-8B-A1B
+    "generic": """google-gemma-2-2b-it microsoft-Phi-3.5-mini-instruct HuggingFaceTB-SmolLM3-3B LFM2-8B-A1B
+        LFM2.5-8B-A1B
         ibm-granite-granite-3.3-2B-Instruct deepseek-ai-DeepSeek-R1-Distill-Llama-8B NVIDIA-Nemotron-Nano-v2
         CohereForAI-c4ai-command-r7b-12-2024-tool_use Apertus-8B-Instruct MiniMax-M1""",
 }
@@ -50,7 +51,7 @@ def vocabulary(published):
 
 @pytest.fixture(scope="session")
 def chat(published, vocabulary):
-    def make(name, vocabulary_name="llama-spm"):
+    def make(name, vocabulary_name="gpt-2"):
         template = published / "templates" / f"{name}.jinja"
         return ChatFormat(vocabulary(vocabulary_name), ChatSettings(chat_template_file=template))
 
