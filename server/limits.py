@@ -31,9 +31,7 @@ def check_request(request: GenerationRequest, settings: ApiSettings) -> None:
     check_limit(settings, "max_stop_strings", len(request.stop), "Too many stop strings", "stop")
     longest_stop = max(map(len, request.stop), default=0)
     check_limit(settings, "max_stop_length", longest_stop, "Too many characters in a stop string", "stop")
-    if isinstance(request.input, str):
-        check_text(len(request.input), settings)
-    elif isinstance(request.input, Conversation):
+    if isinstance(request.input, Conversation):
         check_limit(settings, "max_messages", len(request.input.messages), "Too many messages", "messages")
         check_limit(settings, "max_tools", len(request.input.tools), "Too many tools", "tools")
         check_text(_text_length(request.input), settings)

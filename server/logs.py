@@ -17,7 +17,7 @@ from speculative.errors import InputError
 
 _request_id: ContextVar[str] = ContextVar("request_id", default="")
 _LEVELS = {0: logging.CRITICAL, 1: logging.ERROR, 2: logging.WARNING, 3: logging.INFO}
-_OUR_PACKAGES = ("server", "speculative")
+_OUR_LOGGERS = ("server", "speculative", "llama.cpp")
 
 
 @contextmanager
@@ -82,7 +82,7 @@ def configure(settings: ApiSettings) -> None:
     # Libraries log URLs and headers below the warning level.
     logging.basicConfig(level=max(level, logging.WARNING), handlers=handlers, force=True)
     logging.captureWarnings(True)
-    for package in _OUR_PACKAGES:
-        logging.getLogger(package).setLevel(level)
+    for name in _OUR_LOGGERS:
+        logging.getLogger(name).setLevel(level)
     if problem:
         raise InputError(problem)

@@ -8,8 +8,9 @@ from contextlib import suppress
 
 from server.errors import RequestError
 from server.models import ModelError, resolve_models
-from server.service import Service, shutting_down
+from server.service import Service
 from server.settings import ServerSettings
+from server.threads import shutting_down
 from speculative import Engine
 from speculative.errors import SpeculativeError
 
@@ -32,8 +33,10 @@ class Runtime:
         self._loader = threading.Thread(target=self._load, name="forerun-load", daemon=True)
 
     @property
-    def loading(self) -> bool:
-        return self._loader.is_alive() and not self._settled.is_set()
+    def busy(self) -> bool:
+        """Whether a thread is in work that cannot be interrupted: the load, or tokenising a huge text."""
+        loading = self._loader.is_alive() and not self._settled.is_set()
+        return loading or (self.service is not None and self.service.threads.busy)
 
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from types import FrameType
-from typing import NoReturn
 
 import uvicorn
 from fastapi import FastAPI
@@ -45,11 +44,12 @@ def serve(settings: ServerSettings, load_engine: Callable[[], Engine] | None = N
     runtime: Runtime = app.state.runtime
     if runtime.failure is not None:
         logger.critical("%s", runtime.failure)
-        return 1
-    if runtime.loading:
-        # A load cannot be interrupted, and the interpreter must not unload llama.cpp under it.
-        _exit_now(0)
-    return 0
+    status = 0 if runtime.failure is None else 1
+    if runtime.busy:
+        # An ordinary exit would wait for that thread, or unload llama.cpp under it.
+        logging.shutdown()
+        os._exit(status)
+    return status
 
 
 def warn_if_open(settings: ServerSettings) -> None:
@@ -123,8 +123,3 @@ class HttpServer(uvicorn.Server):
             # What exists now lives as long as the process. A full collection over it would stall every stream.
             gc.freeze()
             logger.info("Serving %s on %s", service.model_name, self._urls)
-
-
-def _exit_now(status: int) -> NoReturn:
-    logging.shutdown()
-    os._exit(status)

@@ -59,7 +59,7 @@ async def completions(http: Request) -> Response:
 async def _prompt_text(service: Service, request: GenerationRequest) -> str:
     prompt = request.input
     if isinstance(prompt, tuple):
-        return await service.off_loop(lambda: service.engine.vocabulary.detokenize(prompt))
+        return await service.threads.run(lambda: service.engine.vocabulary.detokenize(prompt))
     return str(prompt)
 
 

@@ -32,6 +32,7 @@ class ApiSettings(Settings):
     max_json_depth: int = setting(128, "Deepest nesting of a request body.", gt=0, le=256)
     max_json_values: int = setting(1_000_000, "Most values in a request body.", gt=0)
     max_text_length: int = setting(4 << 20, "Most characters to tokenise for one request.", gt=0)
+    max_control_tokens: int = setting(32768, "Most control tokens spelled out in a raw prompt or in /tokenize.", ge=0)
     max_messages: int = setting(8192, "Most messages in a request.", gt=0)
     max_tools: int = setting(512, "Most tools in a request.", ge=0)
     max_stop_strings: int = setting(64, "Most stop strings in a request.", ge=0)

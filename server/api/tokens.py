@@ -39,7 +39,7 @@ async def tokenize(http: Request) -> Response:
         return JSONResponse({"tokens": tokens})
     check_limit(service.settings, "max_json_values", 3 * len(tokens), "Too many values in the reply")
     piece = service.engine.vocabulary.piece
-    return await service.off_loop(lambda: JSONResponse({"tokens": [_with_piece(t, piece(t)) for t in tokens]}))
+    return await service.threads.run(lambda: JSONResponse({"tokens": [_with_piece(t, piece(t)) for t in tokens]}))
 
 
 def _with_piece(token: int, piece: bytes) -> dict[str, Any]:
@@ -53,7 +53,9 @@ def _with_piece(token: int, piece: bytes) -> dict[str, Any]:
 async def detokenize(http: Request) -> Response:
     service = get_service(http)
     body = await read_body(http, DetokenizeBody)
-    return await service.off_loop(lambda: JSONResponse({"content": service.engine.vocabulary.detokenize(body.tokens)}))
+    return await service.threads.run(
+        lambda: JSONResponse({"content": service.engine.vocabulary.detokenize(body.tokens)})
+    )
 
 
 @router.post("/apply-template", openapi_extra=describe(ChatBody, shapes.RenderedPrompt))

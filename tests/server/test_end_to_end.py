@@ -8,6 +8,8 @@ import pytest
 from tests.support.exchanges import chat, ok, sdk, text_of, user
 from tests.support.servers import process, running
 
+# The SDK has deprecated text completions, which other clients still use.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 QUESTION = {"model": "any", "messages": [user("What is the capital of France?")], "temperature": 0, "max_tokens": 7}
 
 

@@ -91,25 +91,33 @@ def test_a_dead_worker_fails_open_requests_and_the_process(models):
 
 
 def test_sigterm_drains_for_a_bounded_time_and_saves_the_cache(models, tmp_path):
-    arguments = ("--shutdown-timeout", 3, "--cache-dir", tmp_path)
+    arguments = ("--shutdown-timeout", 6, "--cache-dir", tmp_path)
     with scripted(models, *arguments) as server, ThreadPoolExecutor() as pool:
         endless = pool.submit(streamed, server, chat_body("say 30000"))
         wait_for_load(server, 1)
-        short = pool.submit(streamed, server, chat_body("say 60 " + "p" * 2000))
+        short = pool.submit(streamed, server, chat_body("say 100 " + "p" * 2000))
         wait_for_load(server, 2)
         server.process.send_signal(signal.SIGTERM)
         wait_until(lambda: server.http.get("/health").status_code == 503)
         assert refusal(server.http.post(CHAT, json=chat_body("say 1")), 503)["code"] == "shutting_down"
-        assert "".join(deltas(short.result())) == "z" * 60
+        assert "".join(deltas(short.result())) == "z" * 100
         assert endless.result()[-1]["error"]["type"] == "unavailable_error"
         assert server.process.wait(PATIENCE) == 0
     with scripted(models, *arguments) as server:
-        assert chat(server, "say 60 " + "p" * 2000, max_tokens=1)["timings"]["cache_n"] > 2000
+        assert chat(server, "say 100 " + "p" * 2000, max_tokens=1)["timings"]["cache_n"] > 2000
 
 
 def test_sigterm_during_the_load_exits_at_once(models):
     with scripted(models, wait=False, env={"HOLD_LOAD": "1"}) as server:
         wait_until(lambda: "holding" in server.log)
+        server.process.terminate()
+        assert server.process.wait(PATIENCE) == 0
+
+
+def test_sigterm_does_not_wait_for_a_tokenizer_that_overran(models):
+    with scripted(models, "--max-prepare-seconds", 0.2) as server:
+        error = refusal(server.http.post("/tokenize", json={"content": "hang"}))
+        assert "--max-prepare-seconds" in error["message"]
         server.process.terminate()
         assert server.process.wait(PATIENCE) == 0
 

@@ -31,7 +31,7 @@ LIMITS = {
 
 @pytest.fixture(scope="module")
 def server(models):
-    with scripted_server(models, "a", **LIMITS) as server:
+    with scripted_server(models, "a", max_control_tokens=7, **LIMITS) as server:
         yield server
 
 
@@ -55,6 +55,13 @@ def test_a_body_declared_too_large_is_refused_before_it_is_sent(server):
     with connect(server) as connection:
         connection.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {10**12}\r\n\r\n".encode())
         assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+@pytest.mark.parametrize(("path", "field"), [("/tokenize", "content"), ("/v1/completions", "prompt")])
+def test_raw_text_is_bounded_in_length_and_in_control_tokens(server, path, field):
+    for unit, most, flag in (("a", 2000, "--max-text-length"), ("<|im_end|>", 7, "--max-control-tokens")):
+        ok(server.http.post(path, json={field: unit * most}))
+        assert flag in refusal(server.http.post(path, json={field: unit * (most + 1)}))["message"]
 
 
 def test_prompts_and_choices_count_together(server):

@@ -35,6 +35,7 @@ def test_a_prompt_is_text_or_ids_or_a_list_of_prompts(server, prompt, seen):
     assert reply["usage"]["prompt_tokens"] == sum(map(len, seen))
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_the_sdk_reads_text_completions_with_logprobs(server):
     with sdk(server) as client:
         choice = client.completions.create(model="m", prompt="x", logprobs=2, stop=" t").choices[0]

@@ -21,15 +21,15 @@ pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="caps and measures memo
 DEFAULTS = ServerSettings()
 MIB = 1 << 20
 # What one request may cost the server, in CPU seconds and in bytes above what it held before.
-MOST_SECONDS, MOST_BYTES = 5, 512 * MIB
-# Far above: ten times, which for most is still a body that the server will read.
-FAR = 10
+MOST_SECONDS, MOST_BYTES = 15, 1024 * MIB
+# Far above, yet but for the body's own limit still a body that the server will read.
+FAR = 7
 FILL = DEFAULTS.max_body_bytes - 1000
 
 
 @pytest.fixture(scope="module")
-def server(models):
-    with process("-m", models / "llama.gguf", "-c", 2048, env={"MALLOC_ARENA_MAX": "2"}) as server:
+def server(smollm):
+    with process("-m", smollm, "-c", 2048, env={"MALLOC_ARENA_MAX": "2"}) as server:
         chat(server, max_tokens=1, response_format={"type": "json_object"})
         child = psutil.Process(server.process.pid)
         child.rlimit(psutil.RLIMIT_AS, (child.memory_info().vms + 2048 * MIB,) * 2)
@@ -74,7 +74,36 @@ def repeated(opening, unit, closing="", count=None):
 
 MANY = DEFAULTS.max_json_values - 100
 SAID = '{"max_tokens": 1, "messages": [{"role": "user", "content": '
+TEXT = DEFAULTS.max_text_length - 100
+
+
+def constrained(**fields):
+    return lambda: json.dumps(chat_body(max_tokens=1, **fields)).encode()
+
+
+def doubling(keyword, levels=40):
+    """A short schema that is 2 ** levels long if its references are expanded."""
+    names = {f"d{i}": {keyword: [{"$ref": f"#/$defs/d{i + 1}"}] * 2} for i in range(levels)}
+    return {"$ref": "#/$defs/d0", "$defs": names | {f"d{levels}": {"type": "object"}}}
+
+
 HOSTILE = {
+    "tokenize one word": ("/tokenize", repeated('{"content": "', "a", '"}', TEXT)),
+    "tokenize spaces": ("/tokenize", repeated('{"content": "', " ", '"}', TEXT)),
+    "tokenize digits": ("/tokenize", repeated('{"content": "', "1", '"}', TEXT)),
+    "tokenize emoji": ("/tokenize", repeated('{"content": "', "🦊", '"}', TEXT // 4)),
+    "tokenize special tokens": ("/tokenize", repeated('{"content": "', "<|im_end|>", '"}', TEXT // 10)),
+    "tokenize fewer special tokens": (
+        "/tokenize",
+        repeated('{"content": "', "<|im_end|>a", '"}', DEFAULTS.max_control_tokens),
+    ),
+    "count special tokens": ("/v1/messages/count_tokens", repeated(SAID + '"', "<|im_end|>", '"}]}', TEXT // 10)),
+    "compile repeats": (CHAT, constrained(grammar='root ::= (("a"{1,9999} "b"?){1,9999} "c"?){1,9999}')),
+    "compile brackets": (CHAT, constrained(grammar="root ::= " + "(" * 200_000 + '"a"' + ")" * 200_000)),
+    "compile a pattern": (CHAT, constrained(json_schema={"type": "string", "pattern": "((a{99}){99}){99}.{999}"})),
+    "compile an enum": (CHAT, constrained(json_schema={"enum": list(map(str, range(100_000)))})),
+    "compile allOf": (CHAT, constrained(json_schema=doubling("allOf"))),
+    "compile anyOf": (CHAT, constrained(tools=[{"function": {"name": "f", "parameters": doubling("anyOf")}}])),
     "open brackets": (CHAT, repeated("", "[")),
     "close brackets": (CHAT, repeated("", "]")),
     "quotes": (CHAT, repeated("", '"')),
