@@ -47,6 +47,10 @@ class ChunkWriter(ABC):
     @abstractmethod
     def logprobs(self, choice: int, tokens: list[TokenLogprob]) -> Json: ...
 
+    def counts(self, finished: Finished) -> Json:
+        """What a choice's last chunk carries beside it."""
+        return {"timings": timings(finished.usage)}
+
     def write(self, choice: int, event: Event) -> str:
         match event:
             case TokenLogprob():
@@ -63,7 +67,7 @@ class ChunkWriter(ABC):
             case Finished():
                 self._finished[choice] = event
                 fields = {**self.nothing(), "finish_reason": event.reason}
-                return self.chunk(choice, fields, timings=timings(event.usage))
+                return self.chunk(choice, fields, **self.counts(event))
         return self.content(choice, event)
 
     def chunk(self, choice: int, fields: Json, **extra: Any) -> str:

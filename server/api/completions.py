@@ -12,9 +12,9 @@ from server.api.chunks import ChunkWriter, Json, envelope, whole_reply
 from server.api.exchange import EventStream, collect, get_service, owner, read_body, request_id
 from server.api.openapi import describe
 from server.api.prompts import PromptFields
-from server.api.replies import token_logprob
+from server.api.replies import openai_usage, token_logprob
 from server.errors import RequestError
-from server.events import Event, Text, TokenLogprob
+from server.events import Event, Finished, Text, TokenLogprob
 from server.request import GenerationRequest
 from server.service import Service
 
@@ -86,6 +86,10 @@ class TextWriter(ChunkWriter):
 
     def content(self, choice: int, event: Event) -> str:
         return self.chunk(choice, {"text": event.text}) if isinstance(event, Text) else ""
+
+    def counts(self, finished: Finished) -> Json:
+        # llama-server sends usage here unasked. Were it also sent at the end, a client might count it twice.
+        return super().counts(finished) | ({} if self._body.include_usage else {"usage": openai_usage([finished])})
 
     def nothing(self) -> Json:
         return {"text": ""}

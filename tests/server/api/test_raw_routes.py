@@ -50,6 +50,7 @@ def test_streamed_text_completions_keep_their_choices_apart(server):
     choices = [chunk["choices"][0] for chunk in chunks]
     texts = ["".join(choice["text"] for choice in choices if choice["index"] == index) for index in range(4)]
     assert texts == ["aone two", "aone two", "bone two", "bone two"]
+    assert chunks[-1]["usage"]["completion_tokens"] == len("one two") + 1
 
 
 @pytest.mark.parametrize(
