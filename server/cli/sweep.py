@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 
 from server.bench.sweep import Point, Task, sweep
 from server.bench.tables import figure, new_table, plain_console
-from server.bench.workloads import background, load_cases
+from server.bench.workloads import background, load_cases, system_prompt
 from server.chat import ChatFormat
 from server.cli.arguments import parse
 from server.cli.errors import UsageError
@@ -62,13 +62,15 @@ def _default_prompt() -> str:
 def _task(vocabulary: Vocabulary, settings: LocalSettings, prompt: str, arguments: argparse.Namespace) -> Task:
     if arguments.raw:
         tokens = vocabulary.tokenize(prompt, add_special=True, parse_special=True)
-        opening = min(int(vocabulary.add_bos), len(tokens) - 1)
+        opening = int(vocabulary.add_bos)
     else:
         chat = ChatFormat(vocabulary, settings)
-        tokens = chat_tokens(chat, prompt)
-        # The filler goes where the user's text starts, which is where other prompts part from this one.
-        opening = min(common_prefix(tokens, chat_tokens(chat, other)) for other in "ab")
-    return Task(tokens[:opening], vocabulary.tokenize(background()), tokens[opening:], arguments.predict)
+        tokens = chat_tokens(chat, prompt, system_prompt("shallow"))
+        # The filler opens the system message, whose start is where other system messages part from this one.
+        opening = min(common_prefix(tokens, chat_tokens(chat, prompt, other)) for other in "ab")
+    # The filler stops in mid-sentence, so a blank line follows it.
+    tail = vocabulary.tokenize("\n\n") + tokens[opening:]
+    return Task(tokens[:opening], vocabulary.tokenize(background()), tail, arguments.predict)
 
 
 def _print_table(points: Sequence[Point]) -> None:

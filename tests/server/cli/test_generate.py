@@ -40,6 +40,15 @@ def test_a_real_model_answers_with_none_of_the_servers_code(smollm):
     assert serving == []
 
 
+def test_a_reader_that_leaves_ends_it_quietly(models):
+    arguments = ["generate", "-m", models / "llama.gguf", "-t", "1", "-c", "512", "--raw", "Hi"]
+    command = [sys.executable, "-m", "server.cli.main", *arguments]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as run:
+        run.stdout.close()
+        assert "Traceback" not in run.stderr.read()
+    assert run.returncode == 141
+
+
 def test_the_prompt_goes_through_the_chat_template_unless_raw(run):
     assert run("Hi", "-sys", "Be brief.")[3] == [
         "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"

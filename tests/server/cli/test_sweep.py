@@ -44,7 +44,7 @@ def test_no_run_drafts_from_an_earlier_runs_reply(smollm, capsys, monkeypatch):
     status, out, _ = run(capsys, smollm, "--depths", "0,64", "-n", 10, "--repeats", 2, "--json")
     assert status == 0
     assert [point["drafts"]["accepted"] for point in json.loads(out)["points"]] == [0, 0]
-    assert "<|im_start|>user\n# Notes on the workspace" in engine.prompts[-1]
+    assert "<|im_start|>system\n# Notes on the workspace" in engine.prompts[-1]
 
 
 def test_it_is_greedy_unless_a_temperature_is_given(models, capsys, monkeypatch):
