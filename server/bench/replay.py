@@ -22,7 +22,7 @@ from speculative.drafters.settings import MODEL_TYPES
 _NOTE = "Modelled, not timed: the recorded turns are taken as the model's output, and reading prompts is left out."
 
 
-class _Settings(EngineSettings, SourceSettings):
+class ReplaySettings(EngineSettings, SourceSettings):
     pass
 
 
@@ -42,7 +42,7 @@ def _arguments(parser: argparse.ArgumentParser) -> None:
 def main(argv: list[str]) -> int:
     description = "Replay recorded conversations through the drafters and the policy."
     settings, arguments = parse(
-        _Settings, argv, prog="forerun bench replay", description=description, extend=_arguments
+        ReplaySettings, argv, prog="forerun bench replay", description=description, extend=_arguments
     )
     if wanted := [name for name in MODEL_TYPES if settings.wants(name)]:
         raise CommandError(f"{wanted[0]} cannot be replayed: it needs the model's own passes.")
@@ -95,7 +95,7 @@ def turns(
         history += body
 
 
-def _measured_curve(settings: _Settings, model: Path) -> Curve:
+def _measured_curve(settings: ReplaySettings, model: Path) -> Curve:
     small = {
         "ctx_size": 1024,
         "parallel": 1,

@@ -145,10 +145,10 @@ class Replayer:
         self.engine = Engine(
             self._target, vocabulary, policy, text_drafters(settings, vocabulary), clock=self._target.clock
         )
-        self._sequence = self.engine.open()
+        self.sequence = self.engine.open()
 
     def turn(self, prompt: list[int], reply: list[int], hints: DraftHints) -> Tally:
-        sequence, started, passes = self._sequence, self._target.seconds, 0
+        sequence, started, passes = self.sequence, self._target.seconds, 0
         self.engine.begin(sequence, prompt, RecordedDecoder(reply), hints)
         while sequence.decoder:
             (outcome,) = self.engine.step([Work(sequence, self.engine.traits.n_batch)])

@@ -3,8 +3,6 @@
 import re
 from dataclasses import dataclass
 
-import numpy as np
-
 from speculative.drafters.base import Drafter, Guess
 from speculative.drafters.settings import LookupLimits
 from speculative.drafters.text.copier import Copier, weigh
@@ -92,5 +90,5 @@ class Lookup(Drafter):
         index = self.library.replies(request.conversation.scope)
         if index is None or to_beat >= WINDOW // 2:
             return []
-        placed = weigh(index, np.unique(index.search(tail)), tail, limit, request.in_string)
-        return [candidate for _, candidate in placed if candidate.length > to_beat]
+        placed = weigh(index, index.matches(tail, to_beat + 1), tail, limit, request.in_string)
+        return [candidate for _, candidate in placed]

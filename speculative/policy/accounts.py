@@ -7,7 +7,7 @@ import numpy as np
 from speculative.policy.worth import Terms, outlook
 
 # A drafter that does not pay may still take this share of the passes' time, so that it is noticed when it does.
-_ALLOWANCE = 0.015
+_ALLOWANCE = 0.01
 _TRIAL_ROUNDS = 32
 # The weight of the newest round in a running mean.
 _RECENT = 0.03

@@ -20,6 +20,7 @@ from speculative.target import Traits
 
 # Beside a long chunk of a prompt, a draft's rows cost what they would beside one of this length.
 _LONG_CHUNK = 64
+_QUOTE_ROUNDS = 8
 _REPORTED_ROWS = (*range(1, 17), 24, 32, 48, 64, 128)
 
 
@@ -48,6 +49,8 @@ class PricedPolicy:
         self._unscored: dict[int, list[_Proposal]] = {}
         self._uneven = False
         self._depth = 0
+        self._quote: Step | None = None
+        self._quote_age = 0
 
     def calibrate(self, measure: Callable[[int], float]) -> None:
         traits = self._traits
@@ -55,15 +58,10 @@ class PricedPolicy:
         self._curve.calibrate(time_passes(measure, most_rows))
 
     def choose(self, round: Round) -> list[Draft]:
-        count = len(round.openings)
-        if not count:
-            return []
-        prices = self._curve.hopeful(count, sum(opening.sequence.evaluated for opening in round.openings))
-        other_rows = min(round.other_rows, _LONG_CHUNK + round.other_rows % 4)
-        step = Step(self._layout, prices, count, other_rows, round.spare_rows)
-        share = step.share(min(self._longest, round.spare_rows))
-
-        proposals = [self._gather(round, opening, share) for opening in round.openings]
+        if not round.openings or (self._curve.needs_plain_pass and not round.other_rows):
+            return [Draft()] * len(round.openings)
+        step = self._step(round)
+        proposals = [self._gather(round, opening, step.share) for opening in round.openings]
         best = [max(each, key=lambda proposal: proposal.saving, default=None) for each in proposals]
         lengths = step.lengths([_worth(proposal) for proposal in best])
         self._uneven = self._layout is Layout.MICRO_BATCHES and len(set(lengths)) > 1
@@ -74,6 +72,8 @@ class PricedPolicy:
         if shape.rows == shape.outputs and not self._uneven:
             self._curve.observe(shape, seconds)
             self._depth = shape.depth
+        if shape.rows > shape.sequences:
+            self._quote = None
         self._uneven = False
 
     def emitted(self, sequence: Sequence, sent: Draft, tokens: tuple[int, ...], logits: Logits) -> None:
@@ -91,6 +91,18 @@ class PricedPolicy:
         seconds = self._curve.expected(depth=self._depth)
         most_rows = self._traits.n_outputs if self._curve.known else 0
         return {rows: float(seconds[rows]) for rows in _REPORTED_ROWS if rows <= most_rows}
+
+    def _step(self, round: Round) -> Step:
+        """Plain passes say little about the curve's shape, so one quote serves several of them."""
+        other_rows = min(round.other_rows, _LONG_CHUNK + round.other_rows % 4)
+        sizes = (len(round.openings), other_rows, round.spare_rows)
+        step = self._quote
+        self._quote_age += 1
+        if not step or self._quote_age >= _QUOTE_ROUNDS or sizes != (step.sequences, step.other_rows, step.spare_rows):
+            prices = self._curve.hopeful(sizes[0], sum(opening.sequence.evaluated for opening in round.openings))
+            step = self._quote = Step(self._layout, prices, *sizes, longest=min(self._longest, round.spare_rows))
+            self._quote_age = 0
+        return step
 
     def _gather(self, round: Round, opening: Opening, share: Seconds) -> list[_Proposal]:
         """Ask the drafters that are worth their time. Models come last: text may leave them nothing to add."""

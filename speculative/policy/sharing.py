@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +38,8 @@ class Step:
     sequences: int
     other_rows: int
     spare_rows: int
+    # The longest draft of one sequence.
+    longest: int
 
     def cost(self, drafting: Counts, length: Counts) -> Seconds:
         """Seconds for the sequences' own rows, if so many of them draft `length` tokens and the others none."""
@@ -48,9 +51,10 @@ class Step:
             return np.where(length == 0, prices[self.sequences], together + prices[plain])
         return np.where(plain == 0, together, prices[self.sequences] + prices.take(drafting * length, mode="clip"))
 
-    def share(self, longest: int) -> Seconds:
+    @cached_property
+    def share(self) -> Seconds:
         """What one sequence pays by its draft's length: its part of a plain pass, and all that its draft adds."""
-        costs = self.cost(1, np.arange(longest + 1))
+        costs = self.cost(1, np.arange(self.longest + 1))
         part = costs[0] / self.sequences
         share: Seconds = np.maximum(part + costs - costs[0], part / 4)
         return share

@@ -8,7 +8,6 @@ of one pass, this sees that a doubtful token before a safe run is better tested 
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from speculative.policy.prices import Seconds
 
@@ -27,6 +26,11 @@ class Terms:
     passes: Seconds
     # The longest draft that is undone with no replay.
     free_undo: int
+
+    @property
+    def least_extra(self) -> float:
+        """What the cheapest draft adds to a pass."""
+        return float(self.passes[1:].min() - self.passes[0])
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,10 @@ def outlook(chances: list[float], terms: Terms, redrafting: float = 0.0) -> Outl
     # reach[i]: the chance that the first i tokens are right.
     reach = np.zeros(places + lengths)
     reach[:places] = np.cumprod([1.0, *chances])
+    tokens = reach[:lengths].cumsum()
+    if (tokens[-1] - 1) * terms.passes[0] < terms.least_extra and terms.free_undo >= lengths - 1:
+        # No draft pays alone, as in most prose, so the rest of the way is plain passes.
+        return Outlook(tokens * terms.passes[0], tokens, np.zeros(lengths))
     replay = _replays(_windows(reach, places, lengths), terms)
     later_passes = terms.passes + redrafting * np.arange(lengths) if redrafting else terms.passes
     costs = reach[:places, None] * later_passes + replay
@@ -70,7 +78,7 @@ def outlook(chances: list[float], terms: Terms, redrafting: float = 0.0) -> Outl
         rest[:places] = better
         if settled:
             break
-    return Outlook(-after[0] - replay[0], np.cumsum(reach[:lengths]), replay[0])
+    return Outlook(-after[0] - replay[0], tokens, replay[0])
 
 
 def _replays(reach: Seconds, terms: Terms) -> Seconds:
@@ -88,5 +96,4 @@ def _replays(reach: Seconds, terms: Terms) -> Seconds:
 
 def _windows(values: Seconds, count: int, width: int) -> Seconds:
     """A view whose row i is `values[i : i + width]`."""
-    assert count + width - 1 <= len(values)
-    return as_strided(values, (count, width), values.strides * 2, writeable=False)
+    return np.ndarray((count, width), values.dtype, values.data, strides=values.strides * 2)

@@ -12,6 +12,8 @@ from speculative.drafters.text.vote import LENGTH_POWER, Candidate
 _MOST_CANDIDATES = 12
 _MOST_TRAILS = 3
 _SHORTEST_TRAIL = 2
+# Renames are applied to a trail that has come this far, while no more than a name has been written since.
+_SURE_TRAIL, _LONGEST_NAME = 6, 8
 # Merits are logarithms of votes. Tokens that agree beyond a mismatch count for less the further back they are.
 _LIKENESS = 0.5 * 0.8 ** np.arange(WINDOW)
 _RECENCY = 0.5
@@ -70,6 +72,8 @@ class Copier:
         if not self._renames or not self.trails or not placed:
             return []
         trail = self.trails[0]
+        if trail.run < _SURE_TRAIL or len(tokens) - trail.at > _LONGEST_NAME:
+            return []
         draft, times = trail.renamed(index, tokens, limit, self._renames, self._spelling)
         if not draft:
             return []

@@ -88,6 +88,16 @@ class TokenIndex:
             found = narrowed[-max(_FEW, _MOST_PLACES >> level) :]
         return np.concatenate([*kept, found[-_FEW:]])
 
+    def matches(self, tail: list[int], length: int) -> Positions:
+        """The latest few places that follow the tail's last `length` tokens."""
+        places = self._after.get(tail[-1]) if length <= len(tail) else None
+        found = np.array(places[-_MOST_PLACES:] if places else (), np.intp)
+        for back in range(length, 1, -1):
+            if not len(found):
+                break
+            found = found[self._tokens[found - back] == tail[-back]]
+        return found[-4 * _FEW :]
+
     def places_after(self, token: int, start: int, stop: int) -> list[int]:
         places = self._after.get(token)
         return places[bisect_left(places, start) : bisect_left(places, stop)].tolist() if places else []

@@ -1,7 +1,8 @@
 """Between tokens and their text."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
+from functools import cache
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -32,15 +33,15 @@ class Spelling:
     def __init__(self, vocabulary: "Vocabulary") -> None:
         self._vocabulary = vocabulary
         self.end_tokens = vocabulary.end_tokens
-        # For each token met: its role after each kind of ending, and its own kind of ending.
-        self._shapes: dict[int, tuple[tuple[int, int, int], int]] = {}
+        self._piece = cache(vocabulary.piece)
+        self._shape = cache(lambda token: _shape(vocabulary.piece(token)))
 
     def text(self, tokens: Iterable[int]) -> bytes:
-        return b"".join(map(self._vocabulary.piece, tokens))
+        return b"".join(map(self._piece, tokens))
 
     def lines(self, tokens: Iterable[int]) -> bytes:
         """The text, with a line break for each end token: a template puts one straight after a message's last word."""
-        return b"".join([b"\n" if token in self.end_tokens else self._vocabulary.piece(token) for token in tokens])
+        return b"".join([b"\n" if token in self.end_tokens else self._piece(token) for token in tokens])
 
     def tokens(self, text: bytes) -> list[int]:
         return self._vocabulary.tokenize(text.decode(errors="ignore"), parse_special=True)
@@ -54,23 +55,24 @@ class Spelling:
             start, missing = len(tokens), len(text)
             while start and missing > 0:
                 start -= 1
-                missing -= len(self._vocabulary.piece(tokens[start]))
+                missing -= len(self._piece(tokens[start]))
             if not missing:
                 return tokens[start:]
         return []
 
-    def role(self, previous: int, token: int) -> int:
-        try:
-            return self._shapes[token][0][self._shapes[previous][1]]
-        except KeyError:
-            self._shapes.update((each, _shape(self._vocabulary.piece(each))) for each in (previous, token))
-            return self.role(previous, token)
+    def roles(self, previous: int, tokens: list[int]) -> Iterator[int]:
+        ending = self._shape(previous)[1]
+        for token in tokens:
+            roles, next_ending = self._shape(token)
+            yield roles[ending]
+            ending = next_ending
 
 
 _IN_WORD, _BETWEEN_WORDS, _NEW_LINE = range(3)
 
 
 def _shape(piece: bytes) -> tuple[tuple[int, int, int], int]:
+    """A token's role after each kind of ending, and its own kind of ending."""
     first = piece.lstrip()[:1]
     if not first:
         return (Role.SPACE, Role.SPACE, Role.SPACE), _NEW_LINE if b"\n" in piece or len(piece) > 1 else _BETWEEN_WORDS

@@ -43,7 +43,7 @@ class Renames:
         return foreseen
 
     def kept(self, text: bytes) -> None:
-        """The reply copied this text as it stood, so its words are not being renamed."""
+        """The reply has just written this, so its words are not being renamed. Those at its edges may be cut."""
         for word in self._new_words.keys() & _WORD.findall(text)[1:-1]:
             self._times[word] -= 1
             if not self._times[word]:
@@ -75,7 +75,7 @@ class Trail:
             while self.at + same < len(tokens) and same < len(source) and source[same] == tokens[self.at + same]:
                 same += 1
             if same and renames:
-                renames.kept(spelling.text(source[:same]))
+                renames.kept(spelling.text(tokens[max(0, self.at - _CONTEXT) : self.at + same]))
             self.position, self.at, self.run = self.position + same, self.at + same, self.run + same
             edit = _edit(source[same : same + REACH], tokens[self.at : self.at + REACH])
             if edit is None:

@@ -1,8 +1,11 @@
 """From the places that match to one draft: they vote on each token, and those that lose drop out."""
 
 import math
+from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain, repeat
 
 from speculative.drafters.base import Guess
 from speculative.drafters.text.index import Origin
@@ -11,7 +14,7 @@ from speculative.drafters.text.spelling import Role, Spelling
 # A match twice as long has 2 ** LENGTH_POWER times the vote.
 LENGTH_POWER = 4.0
 # No price makes a token worth sending if the draft is this unlikely to get so far.
-_HOPELESS = 0.004
+_HOPELESS = 0.012
 _LENGTH_GRADES = [round(2 * math.log2(1 + length)) for length in range(128)]
 _SHARES = (0.35, 0.5, 0.7, 0.85, 0.95, 0.9999)
 
@@ -37,7 +40,7 @@ def vote(
     candidates: list[Candidate], previous: int, limit: int, least_chance: float, spelling: Spelling
 ) -> list[Guess]:
     guesses: list[Guess] = []
-    chance = 1.0
+    chance, floor = 1.0, max(least_chance, _HOPELESS)
     while len(guesses) < limit:
         place = len(guesses)
         candidates = [each for each in candidates if len(each.tokens) > place]
@@ -47,18 +50,18 @@ def vote(
         leader = candidates[0]
         length, run = max([each.length for each in candidates]), max([each.run for each in candidates])
         support = min(3, len(candidates).bit_length() - 1)
-        for token in leader.tokens[place : _agree_until(candidates, place + 1, limit)]:
-            # An end token needs no row: it is sampled from the one before.
-            if token in spelling.end_tokens:
-                return guesses
-            grades = _LENGTH_GRADES[min(127, length + place)], _LENGTH_GRADES[min(127, run + place)]
-            kind = (*grades, share, support, spelling.role(previous, token), leader.origin)
+        tokens = leader.tokens[place : _agree_until(candidates, place + 1, limit)]
+        roles = spelling.roles(guesses[-1].token if guesses else previous, tokens)
+        grades = _grades_from(length + place), _grades_from(run + place)
+        for token, role, by_length, by_run in zip(tokens, roles, *grades, strict=False):
+            kind = (by_length, by_run, share, support, role, leader.origin)
             guess = Guess(token, kind, prior(kind))
             chance *= guess.prior
-            if chance < least_chance or (chance < _HOPELESS and place >= 3):
+            # An end token needs no row: it is sampled from the one before.
+            if token in spelling.end_tokens or (chance < floor and (guesses or least_chance)):
                 return guesses
             guesses.append(guess)
-            previous, share, place = token, len(_SHARES), place + 1
+            share = len(_SHARES)
     return guesses
 
 
@@ -73,8 +76,14 @@ def prior(kind: Kind) -> float:
     return 1 / (1 + math.exp(-odds - _BY_ROLE[role] - _BY_ORIGIN[origin]))
 
 
+def _grades_from(length: int) -> Iterator[int]:
+    return chain(_LENGTH_GRADES[length:], repeat(_LENGTH_GRADES[-1]))
+
+
 def _winners(candidates: list[Candidate], place: int) -> tuple[list[Candidate], int]:
     """Those that have the token with the most votes, strongest first, and the grade of their share."""
+    if len(candidates) == 1:
+        return candidates, len(_SHARES)
     weights = [math.exp(each.merit) * (1 + each.length + place) ** LENGTH_POWER for each in candidates]
     totals: dict[int, float] = {}
     for each, weight in zip(candidates, weights, strict=True):
@@ -82,7 +91,7 @@ def _winners(candidates: list[Candidate], place: int) -> tuple[list[Candidate], 
     token = max(totals, key=totals.__getitem__)
     share = totals[token] / sum(weights)
     ranked = sorted(range(len(weights)), key=weights.__getitem__, reverse=True)
-    return [candidates[at] for at in ranked if candidates[at].tokens[place] == token], sum(share > s for s in _SHARES)
+    return [candidates[at] for at in ranked if candidates[at].tokens[place] == token], bisect_left(_SHARES, share)
 
 
 def _agree_until(candidates: list[Candidate], start: int, limit: int) -> int:

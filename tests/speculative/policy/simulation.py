@@ -1,0 +1,118 @@
+"""The real engine and policy over a modelled clock, with drafters whose skill and cost a test chooses."""
+
+import random
+from types import SimpleNamespace
+
+from server.bench.replay_model import ModelledTarget, RecordedDecoder, cpu_curve, curve_through, flat_curve
+from speculative import Engine, Work
+from speculative.drafters.base import Drafter, Guess, ModelDrafter
+from speculative.drafters.settings import SpeculationSettings
+from speculative.policy.selection import make_policy
+from speculative.target import Traits
+
+PASS = 0.05
+CURVES = {
+    "flat": flat_curve,
+    "cpu": cpu_curve,
+    "jagged": curve_through({1: 1, 2: 1.6, 3: 2.3, 4: 1.75, 5: 2.5, 6: 3.2, 7: 3.9, 8: 3, 16: 5, 32: 10, 64: 20}),
+    "steep": lambda rows: 1 + 0.6 * (rows - 1),
+}
+
+
+def truth(position):
+    """Every reply is the same: this token at this position."""
+    return position * 7 % 997
+
+
+class Machine(ModelledTarget):
+    def __init__(self, traits, curve, noise):
+        super().__init__(traits, curve)
+        self.slowdown = 1.0
+        self.noise = noise
+        self.passes = []
+        self._chance = random.Random(1)
+
+    def price(self, spans):
+        lengths = [len(span.tokens) for span in spans]
+        self.passes.append(lengths)
+        price = self.curve(sum(lengths))
+        if self.traits.recurrent:
+            sizes = [0, *sorted(set(lengths))]
+            steps = zip(sizes, sizes[1:], strict=False)  # noqa: RUF007
+            price = sum(self.curve((high - low) * sum(n >= high for n in lengths)) for low, high in steps)
+        if self.noise:
+            price *= self._chance.lognormvariate(0, self.noise) * (4 if self._chance.random() < 0.02 else 1)
+        return price * self.slowdown
+
+
+class Guesser(Drafter):
+    """Right at each position with a chance of `skill`, which may be a function of the sequence. It claims `prior`."""
+
+    def __init__(self, skill, prior=None, name="lookup", cost=0.0, n_max=63):
+        self.skill, self.prior, self.name, self.cost, self.n_max = skill, prior, name, cost, n_max
+        self.asked = 0
+        self.machine = None
+
+    def propose(self, sequence, limit):
+        skill = self.skill(sequence) if callable(self.skill) else self.skill
+        positions = range(len(sequence.tokens), len(sequence.tokens) + min(limit, self.n_max))
+        self.asked += 1
+        self.machine.seconds += PASS * self.cost * (len(positions) if isinstance(self, ModelDrafter) else 1)
+        salt = sum(self.name.encode()) + 1000 * sequence.id
+        wrong = [hash((at, salt, 0.37)) * 2654435761 % 1000003 / 1000003 >= skill for at in positions]
+        return [Guess(truth(at) + miss, 0, self.prior or skill) for at, miss in zip(positions, wrong, strict=True)]
+
+
+class ModelGuesser(Guesser, ModelDrafter):
+    def __init__(self, skill, cost, n_max=8):
+        super().__init__(skill, 0.7, "draft-simple", cost, n_max)
+
+    def in_step(self, seq, length):
+        return True
+
+    def follow(self, *_):
+        pass
+
+    def save(self, seq, *, partial):
+        return b""
+
+    def load(self, *_, partial):
+        return True
+
+    trim = close = follow
+
+
+class Simulation:
+    def __init__(self, curve, *drafters, noise=0.0, settings=None, **traits):
+        traits = Traits(1000, 1 << 20, 1 << 20, **traits)
+        self.machine = Machine(traits, CURVES.get(curve, curve), noise)
+        for drafter in drafters:
+            drafter.machine = self.machine
+        self.policy = make_policy(SpeculationSettings(**settings or {}), traits, self.machine.clock)
+        vocabulary = SimpleNamespace(check=lambda tokens: None)
+        self.engine = Engine(self.machine, vocabulary, self.policy, drafters, clock=self.machine.clock)
+        self.sequences = [self.engine.open() for _ in range(traits.n_seq)]
+
+    def run(self, tokens=600):
+        """Tokens for the price of a one-row pass, until every sequence has written its share."""
+        machine = self.machine
+        machine.passes.clear()
+        for sequence in self.sequences:
+            self.engine.clear(sequence)
+            self.engine.begin(sequence, [0], RecordedDecoder([truth(at) for at in range(1, 70 * tokens)]))
+        started = machine.seconds
+        while min(len(sequence.tokens) for sequence in self.sequences) <= tokens:
+            self.engine.step([Work(sequence, 64) for sequence in self.sequences])
+        assert not self.engine.totals.drafter_faults
+        written = sum(len(sequence.tokens) - 1 for sequence in self.sequences)
+        return written * PASS * machine.slowdown / (machine.seconds - started)
+
+
+def best_fixed(curve, make_drafter, lengths=(0, 1, 2, 3, 7, 15, 31, 63), tokens=600, **options):
+    """The speed of the best fixed draft length, chosen with hindsight."""
+    speeds = []
+    for length in lengths:
+        drafter = make_drafter()
+        drafter.n_max = length
+        speeds.append(Simulation(curve, drafter, settings={"spec_policy": "fixed"}, **options).run(tokens))
+    return max(speeds)
