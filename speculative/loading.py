@@ -81,25 +81,20 @@ def _build(plan: Plan) -> Engine:
     vocabulary = Vocabulary(model)
     sampling = settings.sampling_over(recommended_sampling(vocabulary.metadata))
     vocabulary.check(sampling.logit_bias)
-    draft = None
+    draft, head = None, model if plan.target.runs_head else None
     if plan.draft and settings.spec_draft_model:
-        draft = Model(settings.spec_draft_model, model_params(plan, plan.draft))
+        second = Model(settings.spec_draft_model, model_params(plan, plan.draft))
+        draft, head = (None, second) if plan.draft.runs_head else (second, head)
 
     with ExitStack() as on_failure:
 
         def make_context(of: Model, head_of: Context | None, *, draft: bool = True) -> Context:
-            # llama.cpp crashes on layers that were not loaded.
-            part = plan.draft if plan.draft and of is not model else plan.target
-            if draft and bool(head_of) != part.runs_head:
-                raise LoadError(
-                    f"{of.path.name} has no MTP head loaded." if head_of else f"{of.path.name} is an MTP head."
-                )
             context = Context(of, context_params(plan, draft=draft), head_of=head_of)
             on_failure.callback(context.close)
             return context
 
         target = make_context(model, None, draft=False)
-        with_models = model_drafters(settings, target, draft, make_context)
+        with_models = model_drafters(settings, target, make_context, draft=draft, head=head)
         drafters = [*text_drafters(settings, vocabulary), *with_models]
         _warm_up(target)
         engine = Engine(

@@ -20,32 +20,36 @@ MakeContext = Callable[[Model, Context | None], Context]
 
 
 def model_drafters(
-    settings: SpeculationSettings, target: Context, draft: Model | None, make_context: MakeContext
+    settings: SpeculationSettings,
+    target: Context,
+    make_context: MakeContext,
+    *,
+    draft: Model | None,
+    head: Model | None,
 ) -> list[ModelDrafter]:
-    """Both models must have been loaded with their MTP heads, unless `draft-mtp` is not wanted."""
+    """`draft` is a small model, and `head` the model whose MTP head was loaded: the target's, or one of its own."""
     if not settings.spec_draft_n_max:
         return []
     limits = DraftLimits(settings.spec_draft_n_max, settings.spec_draft_n_min, settings.spec_draft_p_min)
-    simple, mtp = settings.wants("draft-simple"), settings.wants("draft-mtp")
-    draft_is_head = draft is not None and (draft.is_assistant or (mtp is True and not target.model.has_mtp_head))
     drafters: list[ModelDrafter] = []
 
-    if draft and not draft_is_head and simple is not False:
+    if draft:
         check_vocabulary(Vocabulary(target.model), Vocabulary(draft))
         drafters.append(DraftModelDrafter(make_context(draft, None), limits, target.traits.n_vocab))
-    elif simple:
+    elif settings.wants("draft-simple"):
         raise LoadError("--spec-type draft-simple needs a draft model (-md) that is not an MTP assistant.")
 
-    head = draft if draft and draft_is_head else target.model
-    if head.has_mtp_head and mtp is not False:
+    if head:
         check_head(target.model, head)
         try:
             drafters.append(MtpDrafter(make_context(head, target), limits))
         except LoadError as error:
-            # Some files announce a head for which llama.cpp has no graph.
-            if mtp or draft_is_head:
+            # Some files have a head for which llama.cpp has no graph.
+            if settings.wants("draft-mtp") or head is not target.model:
                 raise
             log.warning("Not using the model's MTP head. %s", error)
-    elif mtp:
-        raise LoadError(f"--spec-type draft-mtp needs an MTP head or an assistant (-md): {head.path.name} is neither.")
+    elif settings.wants("draft-mtp"):
+        raise LoadError(
+            f"--spec-type draft-mtp needs an MTP head or an assistant (-md): {target.model.path.name} has no head."
+        )
     return drafters

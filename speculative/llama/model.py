@@ -51,10 +51,6 @@ class Model:
         return int(llama_cpp.llama_vocab_n_tokens(vocab))
 
     @property
-    def n_ctx_train(self) -> int:
-        return int(llama_cpp.llama_model_n_ctx_train(self.handle))
-
-    @property
     def n_swa(self) -> int:
         return int(llama_cpp.llama_model_n_swa(self.handle))
 
@@ -73,15 +69,6 @@ class Model:
         causal = self.metadata.get(f"{self.architecture}.attention.causal", "true") == "true"
         special = llama_cpp.llama_model_has_encoder(self.handle) or llama_cpp.llama_model_is_diffusion(self.handle)
         return causal and not special
-
-    @property
-    def has_mtp_head(self) -> bool:
-        return bool(llama_cpp.llama_model_n_layer_nextn(self.handle) > 0)
-
-    @property
-    def is_assistant(self) -> bool:
-        """An MTP head in a file of its own, which reads the target's cache."""
-        return self.architecture.endswith("-assistant")
 
     def _text(self, read: Callable[..., int], index: int) -> str:
         buffer = ctypes.create_string_buffer(read(self.handle, index, None, 0) + 1)

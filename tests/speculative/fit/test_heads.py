@@ -47,6 +47,12 @@ def test_a_file_without_its_head_runs_without_it(models, trunk):
         load(trunk, spec_type="draft-mtp")
 
 
+def test_a_head_in_a_file_of_its_own_drafts_as_it_does_inside_the_model(models, trunk, head):
+    whole, apart = run(models / "qwen35.gguf"), run(trunk, spec_draft_model=head)
+    assert apart[:2] == whole[:2]
+    assert apart[1].accepted["draft-mtp"] > 0
+
+
 def test_a_head_alone_is_no_model(head):
     with pytest.raises(LoadError, match="give it with -md"):
         load(head)
