@@ -83,7 +83,7 @@ def test_a_rename_is_foreseen_once_it_was_made(vocabulary):
 
 def test_a_word_changed_only_once_is_soon_copied_again(vocabulary):
     writer = Writer(vocabulary).begin(chat(FUNCTION))
-    head, tail = after_first(FUNCTION.replace("open_balance", "spent", 1), "if open_balance + invoice[")
+    head, tail = after_first(FUNCTION.replace("open_balance", "spent", 1), "if open_balance + invoice")
     writer.write(head)
     assert writer.write(tail[:-1]) == []
 
