@@ -1,0 +1,100 @@
+"""Start or join a Ray, and serve on it until a signal."""
+
+import logging
+import os
+import re
+import secrets
+import signal
+import threading
+from contextlib import suppress
+from typing import Any
+from unittest.mock import patch
+
+import psutil
+import ray
+from ray import serve
+
+from server.cli.errors import CommandError
+from server.cluster.application import deployments
+from server.cluster.ingress import RAY_ERRORS
+from server.settings import ServerSettings
+
+logger = logging.getLogger(__name__)
+
+APPLICATION = "forerun"
+_QUIET = {"log_level": "WARNING", "enable_access_log": False}
+# Only request bodies and pieces of replies pass through it. Ray's default is 30% of the memory.
+_OBJECT_STORE_BYTES = 1 << 30
+
+
+def run(settings: ServerSettings, host: str, replicas: int, address: str | None, gpus: float) -> None:
+    """Leaves a Ray that it joined as it found it, less the application. Raises CommandError."""
+    placement: dict[str, Any] = {"ray_actor_options": {"num_cpus": 0, "num_gpus": gpus}}
+    if address is None:
+        settings = share_cores(settings, replicas, psutil.cpu_count(logical=False) or 1)
+        _start_local_ray()
+    else:
+        if settings.threads > 0:
+            placement["ray_actor_options"]["num_cpus"] = settings.threads
+        elif not gpus:
+            # Each takes all of a machine's cores.
+            placement["max_replicas_per_node"] = 1
+        _join_ray(address)
+    # After `ray.init`, which sets a handler of its own.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with suppress(KeyboardInterrupt):
+            _deploy(deployments(settings, replicas, **placement), host, settings)
+            logger.info("Serving %d replicas on http://%s:%d", replicas, host, settings.port)
+            threading.Event().wait()
+        logger.info("Stopping: open requests have %g s to finish", settings.shutdown_timeout)
+    finally:
+        # Serve may never have started, or its Ray may have gone.
+        with suppress(*RAY_ERRORS):
+            serve.delete(APPLICATION)
+        ray.shutdown()
+
+
+def share_cores(settings: ServerSettings, replicas: int, cores: int) -> ServerSettings:
+    """llama.cpp's threads spin, so replicas on one machine must not each take all of its cores."""
+    return settings if settings.threads > 0 else settings.model_copy(update={"threads": max(cores // replicas, 1)})
+
+
+def _start_local_ray() -> None:
+    # With a token of its own, Ray writes none into the home folder, and other users cannot run code on it.
+    os.environ.setdefault("RAY_AUTH_MODE", "token")
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    # With the dashboard and usage reporting both off, Ray still starts the dashboard's process, and that asks the
+    # clouds' metadata services where it is running. No option turns this off, and Serve does not need the process.
+    with patch("ray._private.node.Node.start_api_server"):
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            # Ray starts an idle worker for each CPU that it is told of. Nothing here reserves one.
+            num_cpus=0,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            logging_level=logging.WARNING,
+        )
+
+
+def _join_ray(address: str) -> None:
+    try:
+        ray.init(address=address, logging_level=logging.WARNING)
+    except (OSError, ValueError, *RAY_ERRORS) as error:
+        raise CommandError(f"cannot join the Ray at {address}: {_one_line(error)}") from None
+
+
+def _deploy(application: Any, host: str, settings: ServerSettings) -> None:
+    try:
+        serve.start(
+            proxy_location="HeadOnly", http_options={"host": host, "port": settings.port}, logging_config=_QUIET
+        )
+        serve.run(application, name=APPLICATION, route_prefix="/", logging_config=_QUIET)
+    except (RuntimeError, *RAY_ERRORS) as error:
+        raise CommandError(f"the replicas did not start: {_one_line(error)}") from None
+
+
+def _one_line(error: Exception) -> str:
+    """Ray's message holds the remote traceback, which ends with the cause."""
+    causes = re.findall(r"^[\w.]+Error: (.+)$", str(error), re.MULTILINE)
+    return str(causes[-1]) if causes else " ".join(str(error).split())
