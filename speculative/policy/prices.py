@@ -34,8 +34,8 @@ _SEESAW = 30
 # How long a size must go untried, in multiples of its own price, until its extra cost is offered at half.
 # Trying sizes again then costs at most about one part in this many.
 _PATIENCE = 150.0
-# A size that was never tried starts as if it had waited this long.
-_NEVER_TRIED = 60.0
+# A size that was never tried starts as if it had waited this long. One that cost what was expected waits longer.
+_NEVER_TRIED, _CONFIRMED = 15.0, -200.0
 
 
 def _row_features(rows: Seconds, typical: Seconds) -> list[tuple[Seconds, float]]:
@@ -121,7 +121,7 @@ class PriceCurve:
         """The same, but sizes that have long gone untried look cheaper, so a bad estimate cannot keep itself."""
         seconds = self.expected(sequences, depth)
         sizes, octaves = seconds[1:], self._octaves[1:]
-        waited = (self._now - self._tried[octaves]) * sizes[0] / sizes + self._head_start[octaves]
+        waited = np.maximum((self._now - self._tried[octaves]) * sizes[0] / sizes + self._head_start[octaves], 0)
         sizes -= np.maximum(sizes - seconds[min(sequences, self.most_rows)], 0) * waited / (waited + _PATIENCE)
         return seconds
 
@@ -145,7 +145,7 @@ class PriceCurve:
             stale = shape.rows > 1 and self._now - self._tried[octave] > 20 * length
             if stale or self._believed * surprise < 0:
                 self._covariance += self._doubt * min(error**2, 1)
-                self._head_start[:] = _NEVER_TRIED
+            self._head_start[:] = _NEVER_TRIED
             self._covariance[_LEVEL, _LEVEL] += error**2
             self._believed, self._plain_due = surprise * _SEESAW, self._now
         if shape.rows == shape.sequences and (believed or not surprise):
@@ -153,7 +153,7 @@ class PriceCurve:
         # One slow pass is most likely another process's doing, and one quick one wants a second look.
         odd = not believed and (surprise != 0 or error > _SURPRISE * math.sqrt(self._noise))
         if not odd:
-            self._tried[octave], self._head_start[octave] = self._now, 0
+            self._tried[octave], self._head_start[octave] = self._now, 0 if believed else _CONFIRMED
         self._correct(features, error, error**2 if odd else self._noise)
 
     def _compare(self, shape: PassShape, seconds: float) -> tuple[Seconds, float]:

@@ -8,7 +8,7 @@ from speculative.drafters.text.variants import variants
 from speculative.prefix import common_prefix
 
 # Respelling this many tokens takes a few milliseconds, and a longer prompt is spread over several steps.
-_CHUNK = 2048
+_CHUNK, _CHUNK_BYTES = 2048, 16384
 # A list's pointer and its integer.
 _BYTES_PER_LISTED_TOKEN = 40
 _MOST_IDLE = 64
@@ -50,7 +50,9 @@ class Conversation:
     def respell_some(self) -> None:
         """Newest first: that is the likeliest to be quoted."""
         if self._unspelt:
-            for origin, text in variants(self._spelling.text(self._unspelt.pop()).decode(errors="ignore")):
+            for origin, text in variants(
+                self._spelling.text(self._unspelt.pop())[:_CHUNK_BYTES].decode(errors="ignore")
+            ):
                 self.index.extend([BREAK, *self._spelling.tokens(text.encode(errors="ignore"))], origin)
                 self._contiguous = False
 

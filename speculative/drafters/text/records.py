@@ -22,6 +22,10 @@ class _Value:
     end: int
     written_at: int
 
+    @property
+    def written_end(self) -> int:
+        return self.written_at + self.end - self.start
+
 
 class Records:
     def __init__(self, source: bytes) -> None:
@@ -42,7 +46,8 @@ class Records:
         """The reply's next text."""
         self._reply += text
         words = [(word.start(), word.end()) for word in _WORD.finditer(self._reply, self._scanned)]
-        self._scanned = words.pop()[0] if words and words[-1][1] == len(self._reply) else len(self._reply)
+        unfinished = words.pop()[0] if words and words[-1][1] == len(self._reply) else len(self._reply)
+        self._scanned = max(unfinished, len(self._reply) - _LONGEST_LINE)
         newest = None
         for start, end in words:
             word = bytes(self._reply[start:end])
@@ -79,21 +84,24 @@ class Records:
             if not (row := _split(model, values, line)):
                 break
             rows.append(row)
-        order = sorted(range(len(values)), key=lambda place: values[place].written_at)
-        starts = [values[place].written_at for place in order]
-        ends = [values[place].written_at + values[place].end - values[place].start for place in order]
-        next_start = (
-            _find(reply, rows[0][order[0]][: len(reply) - reached_at + offset - 1], ends[-1], whole=False)
-            if rows
-            else -1
-        )
-        if next_start < 0:
-            return None
-        frame = [reply[end:start] for end, start in zip(ends, [*starts[1:], next_start], strict=True)]
-        parts = [part for row in rows for place, glue in zip(order, frame, strict=True) for part in (row[place], glue)]
-        # What follows the last item is not known.
-        foreseen = b"".join(parts[:-1])
-        return (offset + next_start, foreseen) if foreseen.startswith(reply[next_start:]) else None
+        found = _fill(reply, values, rows, reached_at - offset) if rows else None
+        return found and (offset + found[0], found[1])
+
+
+def _fill(reply: bytes, values: list[_Value], rows: list[list[bytes]], word_at: int) -> tuple[int, bytes] | None:
+    """Where the first row's record starts in the reply, and the rows' records from there on."""
+    order = sorted(range(len(values)), key=lambda place: values[place].written_at)
+    # The value that comes first may be only part written: as far as the row's telling word.
+    begun = rows[0][order[0]][: len(reply) - word_at - 1]
+    start = _find(reply, begun, values[order[-1]].written_end, whole=False)
+    if start < 0:
+        return None
+    next_starts = [*(values[place].written_at for place in order[1:]), start]
+    frame = [reply[values[place].written_end : until] for place, until in zip(order, next_starts, strict=True)]
+    parts = [part for row in rows for place, after in zip(order, frame, strict=True) for part in (row[place], after)]
+    # What follows the last item is not known.
+    foreseen = b"".join(parts[:-1])
+    return (start, foreseen) if foreseen.startswith(reply[start:]) else None
 
 
 def _find(text: bytes, part: bytes, start: int = 0, *, last_before: int | None = None, whole: bool = True) -> int:
@@ -125,7 +133,7 @@ def _values(line: bytes, next_line: bytes, word: bytes, reply: bytes, word_at: i
         if at >= 0:
             values.append(_Value(start, end, at))
     by_place = sorted(values, key=lambda value: value.written_at)
-    overlap = any(one.written_at + one.end - one.start > other.written_at for one, other in pairwise(by_place))
+    overlap = any(one.written_end > other.written_at for one, other in pairwise(by_place))
     return [] if overlap else values
 
 

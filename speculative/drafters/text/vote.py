@@ -67,7 +67,7 @@ def vote(
 
 @cache
 def prior(kind: Kind) -> float:
-    """The chance to assume until the policy has evidence of its own: a logistic fit to a few recorded replies."""
+    """The chance to assume until the policy has evidence of its own: a logistic fit, rounded, to a small sample."""
     length, run, share, support, role, origin = kind
     # Measured from a match of seven tokens that has no rival.
     length, run, share = length - 6, run - 6, share - len(_SHARES)
