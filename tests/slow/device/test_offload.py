@@ -115,7 +115,8 @@ def test_experts_on_the_cpu_leave_the_rest_on_the_device(hybrid, new_device, tmp
 
 
 def test_a_device_with_less_memory_than_it_reports_gets_a_smaller_plan(smollm, new_device):
-    with process("-m", smollm, "--rpc", new_device(250)) as server:
+    # The plans take 378, 319 and 226 MiB. The last must leave the RPC server room for its own work, or it dies.
+    with process("-m", smollm, "--rpc", new_device(300)) as server:
         description = engine(server)
         reply = server.http.post("/v1/completions", json={"prompt": "1, 2, 3, 4,", "max_tokens": 2, "temperature": 0})
         assert "This plan ran out of memory" in server.log
