@@ -44,9 +44,7 @@ class GrammarCompiler:
     """Thread-safe. It takes up to a second to make, so keep it."""
 
     def __init__(self, vocabulary: Vocabulary, hidden: Iterable[int]) -> None:
-        """`hidden` are the tokens that stand for no text. A grammar never allows them."""
-        if not vocabulary.end_tokens:
-            raise GrammarError("The model has no end token, so it cannot follow a grammar.")
+        """`hidden` are the tokens that stand for no text. A grammar never allows them. There must be an end token."""
         self.spelling = _Spelling(vocabulary, frozenset(hidden) | vocabulary.end_tokens)
         self.tokenizer = LLTokenizer(TokenizerWrapper(self.spelling), eos_token=sorted(vocabulary.end_tokens))
         self._probes = {character: self.tokenizer.greedy_tokenize(character) for character in _AFTER_SPACE + " \n"}

@@ -47,7 +47,9 @@ class ChatFormat:
 
     def prepare(self, request: GenerationRequest) -> Prepared:
         prompt, opening = self._render(request)
-        return Prepared(prompt.text, prompt.tokens, prompt.boundaries, self._planner.plan(request, opening))
+        return Prepared(
+            prompt.text, prompt.tokens, prompt.boundaries, self._planner.plan(request, opening, _scope(request))
+        )
 
     def _render(self, request: GenerationRequest) -> tuple[Prompt, Opening | None]:
         if not isinstance(request.input, Conversation):
@@ -59,7 +61,7 @@ class ChatFormat:
                 raise RequestError(
                     f"Cannot use the schema of the tool {tool.name!r}: {error}.", param="tools"
                 ) from None
-        prompt, opening = self._prompter.prompt(request.input, f"{request.owner}\0{request.cache_salt}")
+        prompt, opening = self._prompter.prompt(request.input, _scope(request))
         if not prompt.tokens:
             raise RequestError("The chat template made an empty prompt of these messages.", param="messages")
         return prompt, opening
@@ -76,3 +78,8 @@ class ChatFormat:
         if not given or not prompt.tokens:
             raise RequestError("The prompt is empty.", param="prompt")
         return prompt
+
+
+def _scope(request: GenerationRequest) -> str:
+    """Caches are not shared between scopes, where their speed would tell one client what another has sent."""
+    return f"{request.owner}\0{request.cache_salt}"

@@ -34,9 +34,8 @@ class Planner:
         self._hidden = self._control - marking
         self._grammars = Grammars(vocabulary, self._hidden, settings)
 
-    def plan(self, request: GenerationRequest, opening: Opening | None) -> ReplyPlan:
+    def plan(self, request: GenerationRequest, opening: Opening | None, scope: str) -> ReplyPlan:
         """There is no opening for a raw prompt."""
-        scope = f"{request.owner}\0{request.cache_salt}"
         if opening and isinstance(request.input, Conversation):
             shape, constraints = self._for_chat(request, request.input, opening, scope)
         else:

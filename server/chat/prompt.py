@@ -69,13 +69,15 @@ class Prompter:
         bos = self._vocabulary.bos
         start = [bos] if self._vocabulary.add_bos and bos is not None and tokens[:1] != [bos] else []
         boundaries = sorted({len(start) + position for position in positions if 0 < position < len(tokens)})
-        return Prompt(unguard(rendered), (*start, *tokens), tuple(boundaries)), opening
+        # Sent back as a raw prompt, the text gets that token again.
+        text = rendered.removeprefix(self.template.bos) if self._vocabulary.add_bos else rendered
+        return Prompt(unguard(text), (*start, *tokens), tuple(boundaries)), opening
 
     def _render(self, conversation: Conversation, turns: list[Turn], variables: dict[str, Any]) -> tuple[str, Traits]:
         def render(traits: Traits) -> tuple[str, Traits]:
             guard = self._tokenizer.guard
-            # The generic dialect's instructions would ask for the very calls that are not wanted.
-            unwanted = conversation.tool_choice == "none" and traits.dialect is GENERIC
+            # Leaving tools out costs the cached prefix, but these dialects have no opening token that could be banned.
+            unwanted = conversation.tool_choice == "none" and (traits.dialect is GENERIC or not traits.dialect.inline)
             tools = [] if unwanted else describe_tools(conversation.tools, guard)
             shaped = normalise(turns, tools, traits, keep_reasoning=variables["preserve_thinking"] is not False)
             given = {"messages": template_messages(shaped, traits), "add_generation_prompt": True}

@@ -41,7 +41,8 @@ class ChatTemplate:
 
     def __init__(self, source: str, bos: str = "", eos: str = "") -> None:
         self.source = source
-        self._tokens = {"bos_token": bos, "eos_token": eos}
+        self.bos = bos
+        self._eos = eos
         try:
             self._template = _Sandbox().from_string(source)
         except TemplateSyntaxError as error:
@@ -49,9 +50,10 @@ class ChatTemplate:
 
     def render(self, variables: Mapping[str, Any]) -> str:
         _deadline.set(time.thread_time() + MAX_CPU_SECONDS)
+        today = {"date_string": _format_now("%d %b %Y"), "datetime": _format_now("%b %d %Y")}
         parts, size = [], 0
         try:
-            for part in self._template.generate({**variables, **self._tokens}):
+            for part in self._template.generate({**today, **variables, "bos_token": self.bos, "eos_token": self._eos}):
                 parts.append(part)
                 size += len(part)
                 if size > MAX_CHARACTERS:

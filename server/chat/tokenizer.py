@@ -39,10 +39,7 @@ class PromptTokenizer:
         self.guard = Guard({*self._markers, *spellings})
 
     def tokenize(self, rendered: str, offsets: Sequence[int], scope: str) -> tuple[list[int], list[int]]:
-        """The tokens, and for each of the ascending offsets into `rendered`, how many tokens lie wholly before it.
-
-        Cached text is not shared between scopes, where its speed would tell one client what another has sent.
-        """
+        """The tokens, and for each of the ascending offsets into `rendered`, how many tokens lie wholly before it."""
         parts = self._marker.split(rendered)
         tokens: list[int] = []
         positions: list[int] = []

@@ -17,6 +17,7 @@ DEEPSEEK_R1 = Dialect(
     opener=DEEPSEEK.opener,
     before_name=Frame("function", "<｜tool▁sep｜>"),
     after_name=Frame("\n```json"),
+    gap="\n",
     close=Frame("\n```", "<｜tool▁call▁end｜>"),
     separator=Frame("\n<｜tool▁call▁begin｜>"),
     end=DEEPSEEK.end,

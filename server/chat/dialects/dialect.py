@@ -9,7 +9,7 @@ import regex
 
 from server.chat.arguments.json_object import JsonObject
 from server.chat.arguments.syntax import ArgumentSyntax
-from server.chat.frames import Frame
+from server.chat.frames import SPACE, Frame
 from server.chat.reader import Pattern
 
 NOTHING = Frame()
@@ -26,6 +26,8 @@ class Dialect:
     opener: Frame
     before_name: Frame = NOTHING
     after_name: Frame = NOTHING
+    # The white space that templates write in front of the arguments.
+    gap: str = ""
     arguments: ArgumentSyntax = field(default_factory=JsonObject)
     close: Frame = NOTHING
     # None if a reply holds one call at most.
@@ -49,19 +51,15 @@ class Dialect:
 
     @cached_property
     def name_end(self) -> Pattern:
-        return regex.compile(self.after_name.tight_pattern or r"(?=\s{0,8}[<{])")
+        return regex.compile(self.after_name.tight_pattern or rf"(?={SPACE}?[<{{])")
 
     def write(self, calls: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
         written = (
-            f"{self.before_name.text}{name}{self.after_name.text}{self._gap}{self.arguments.write(arguments)}"
+            f"{self.before_name.text}{name}{self.after_name.text}{self.gap}{self.arguments.write(arguments)}"
             + self.close.text
             for name, arguments in calls
         )
         return self.opener.text + (self.separator or NOTHING).text.join(written) + self.end.text
-
-    @property
-    def _gap(self) -> str:
-        return " " if self.after_name.text.endswith('":') else "\n" if self.after_name.text.endswith("```json") else ""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ GENERIC = Dialect(
     opener=Frame("<tool_call>", Varying(rf"(?:\[{SPACE}?)?\{{", "[{")),
     before_name=JSON_NAME,
     after_name=JSON_ARGUMENTS,
+    gap=" ",
     close=Frame("}"),
     separator=Frame(Varying(rf",|\]?{SPACE}?</tool_call>{SPACE}?<tool_call>{SPACE}?\[?", ","), " {"),
     end=Frame(Varying(rf"(?:\]{SPACE}?)?</tool_call>", "]</tool_call>")),

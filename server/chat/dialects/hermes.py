@@ -8,6 +8,7 @@ HERMES = Dialect(
     opener=Frame("<tool_call>", "\n{"),
     before_name=JSON_NAME,
     after_name=JSON_ARGUMENTS,
+    gap=" ",
     close=Frame("}", "\n</tool_call>"),
     separator=Frame("\n<tool_call>", "\n{"),
 )

@@ -8,6 +8,7 @@ LLAMA = Dialect(
     opener=Frame(Varying(r"(?:<\|python_tag\|>)?\{", "{")),
     before_name=Frame(Varying(r'(?:"type": ?"function",\s{0,8})?"name"', '"name"'), *JSON_NAME.parts[1:]),
     after_name=Frame('"', ",", Varying('"parameters"|"arguments"', ' "parameters"'), ":"),
+    gap=" ",
     close=Frame("}"),
     opener_is_sure=False,
     inline=False,

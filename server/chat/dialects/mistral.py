@@ -11,6 +11,7 @@ MISTRAL_LIST = Dialect(
     opener=Frame("[TOOL_CALLS]", "["),
     before_name=Frame("{") + JSON_NAME,
     after_name=JSON_ARGUMENTS,
+    gap=" ",
     close=Frame(Varying(rf'(?:, ?"id": ?"{_ID}")?\}}', "}")),
     separator=Frame(","),
     end=Frame("]"),

@@ -19,18 +19,18 @@ from speculative.grammar import GrammarCompiler
 # In bytes of source. A compiled grammar takes some tens of times that, and never very little.
 _CAPACITY = 2**22
 _ENTRY_OVERHEAD = 2**16
+_MAX_COMPILES = 4
 
 
 class Grammars:
     """Thread-safe."""
 
     def __init__(self, vocabulary: Vocabulary, hidden: frozenset[int], settings: ChatSettings) -> None:
-        self._vocabulary = vocabulary
-        self._hidden = hidden
+        # Making it holds the GIL for up to a second, which must not happen while streams are running.
+        self._compiler = GrammarCompiler(vocabulary, hidden) if vocabulary.end_tokens else None
         self._settings = settings
+        self._compiles = threading.Semaphore(_MAX_COMPILES)
         self._compiled: Recent[tuple[str, bytes], ReplyGrammar] = Recent(_CAPACITY)
-        self._compiler: GrammarCompiler | None = None
-        self._lock = threading.Lock()
 
     def get(self, rules: ReplyRules, scope: str) -> ReplyGrammar:
         form = rules.output_format
@@ -57,9 +57,11 @@ class Grammars:
 
     def _compile_in_time(self, rules: ReplyRules) -> ReplyGrammar:
         """A compile cannot be interrupted, so a late one is left to run into llguidance's own bounds on work."""
-        with self._lock:
-            compiler = self._compiler = self._compiler or GrammarCompiler(self._vocabulary, self._hidden)
+        if not (compiler := self._compiler):
+            raise GrammarError("the model has no end token")
         seconds = self._settings.max_grammar_seconds
+        if not self._compiles.acquire(timeout=seconds):
+            raise RequestError("Too many grammars are being compiled. Try again soon.", status=429, code="queue_full")
         result: Future[ReplyGrammar] = Future()
 
         def run() -> None:
@@ -69,6 +71,8 @@ class Grammars:
                 result.set_exception(GrammarError("it is nested too deeply"))
             except BaseException as error:
                 result.set_exception(error)
+            finally:
+                self._compiles.release()
 
         threading.Thread(target=run, name="grammar", daemon=True).start()
         try:

@@ -120,6 +120,8 @@ def _repeat(rule: _Rule, operator: str) -> None:
     if counts != sorted(counts) or max(counts, default=0) > _MAX_REPEATS:
         raise GrammarError(f"`{operator}` must ascend, and stay within {_MAX_REPEATS}")
     if str(rule.parts[-1]).endswith(("*", "+", "?", "}")):
+        if rule.parts[rule.last_item] == "(":
+            raise GrammarError("three repetitions in a row need parentheses")
         rule.parts.insert(rule.last_item, "(")
         rule.parts.append(")")
     rule.parts.append(operator)

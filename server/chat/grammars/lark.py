@@ -11,6 +11,7 @@ from llguidance import regex_to_lark
 
 from server.chat.frames import SPACE, escape
 from server.chat.grammars.schema import Node, Schema
+from server.chat.markers import valid_text
 from speculative.errors import GrammarError
 
 ANY_TEXT = "(?s:.*)"
@@ -88,7 +89,7 @@ class Lark:
 
 
 def pattern(expression: str) -> str:
-    return f"/{regex_to_lark(expression, 'dw')}/" if expression else ""
+    return f"/{regex_to_lark(valid_text(expression), 'dw')}/" if expression else ""
 
 
 def literal(text: str) -> str:

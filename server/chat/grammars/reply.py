@@ -13,7 +13,7 @@ from server.chat.grammars.lark import Lark, literal, pattern
 from server.chat.grammars.schema import Schema, reduce_schema
 from server.request import OutputFormat
 from speculative.errors import GrammarError
-from speculative.grammar import GrammarCompiler, Matcher, find_fault
+from speculative.grammar import GrammarCompiler, Matcher
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def compile_reply(compiler: GrammarCompiler, rules: ReplyRules, deadline: float)
     except GrammarError:
         if not schemas:
             raise
-        schemas = {name: _workable(rules, name, schema, deadline) for name, schema in schemas.items()}
+        schemas = {name: _workable(compiler, rules, name, schema, deadline) for name, schema in schemas.items()}
         lark, loosened = _reply(rules, schemas)
         start = compiler.compile(lark)
     for subject, keywords in loosened.items():
@@ -62,16 +62,16 @@ def tool_schema(parameters: Mapping[str, Any]) -> Schema:
     return schema
 
 
-def _workable(rules: ReplyRules, name: str, schema: Schema, deadline: float) -> Schema:
+def _workable(compiler: GrammarCompiler, rules: ReplyRules, name: str, schema: Schema, deadline: float) -> Schema:
     alone = replace(rules, output_format=None, thinking=None)
     for candidate in (schema, reduce_schema(rules.tools[name], types_only=True)):
         if time.monotonic() > deadline:
             raise GrammarError("it took too long")
         try:
-            if not find_fault(_reply(alone, {name: candidate})[0]):
-                return candidate
+            compiler.compile(_reply(alone, {name: candidate})[0])
         except GrammarError:
             continue
+        return candidate
     return Schema({"type": "object"}, {}, frozenset({"everything"}))
 
 

@@ -121,8 +121,8 @@ def type_of(value: Any) -> str:
 
 
 def listed_values(node: Node) -> list[Any] | None:
-    """The values of the node's own type that its `const` or `enum` allows, if it has one."""
-    values = [node["const"]] if "const" in node else node.get("enum")
+    """The values of the node's own type that its `enum` allows, if it has one."""
+    values = node.get("enum")
     kinds = ("number", "integer") if node.get("type") == "number" else (node.get("type"),)
     return None if values is None else [value for value in values if type_of(value) in kinds]
 
@@ -176,10 +176,11 @@ class _Reducer:
                 node["type"] = given["type"]
             else:
                 self.faults.append(f"`type` must be one of {', '.join(TYPES)}")
-        if "const" in given:
-            node["const"] = given["const"]
-        if values := self._typed(given, "enum", list):
-            node["enum"] = values
+        values = [given["const"]] if "const" in given else self._typed(given, "enum", list)
+        try:
+            node |= {"enum": json.loads(json.dumps(values, allow_nan=False))} if values else {}
+        except ValueError:
+            self.faults.append("`enum` and `const` must hold finite numbers")
         for keyword in given:
             if keyword in _BOUNDS and _expressible(keyword, json.dumps(given[keyword])):
                 node[keyword] = given[keyword]

@@ -162,12 +162,14 @@ def test_limits_name_their_flags(chat):
         formatted(limited, grammar=f'root ::= "{"a" * 500}"')
 
 
-def test_a_compile_that_is_late_is_refused(vocabulary, monkeypatch):
+def test_a_compile_that_is_late_is_refused_and_late_ones_do_not_pile_up(vocabulary, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(cache, "compile_reply", lambda *_: released.wait())
+    hasty = chat_format(vocabulary, max_grammar_seconds=0.01)
 
-    with pytest.raises(RequestError, match="--max-grammar-seconds"):
-        formatted(chat_format(vocabulary, max_grammar_seconds=0.01), schema={})
+    for cause in ["--max-grammar-seconds"] * 4 + ["Too many"]:
+        with pytest.raises(RequestError, match=cause):
+            formatted(hasty, schema={})
     released.set()
 
 

@@ -75,6 +75,11 @@ def test_a_template_that_fails_on_a_schema_falls_back_to_the_generic_dialect(cha
     assert play(prepared, '<tool_call>[{"name": "f", "arguments": {}}]</tool_call>').calls == [("f", {})]
 
 
+@pytest.mark.parametrize("name", ["generic", "gpt-oss", "llama3"])
+def test_tool_choice_none_hides_the_tools_where_a_call_cannot_be_banned(chat, name):
+    assert chat(name).render(request(tools=TOOLS, tool_choice="none")) == chat(name).render(request())
+
+
 def test_a_template_that_reads_only_content_parts_gets_them(chat):
     source = "{% for m in messages %}{{ m.role }}: {% for part in m.content %}{{ part.text }}{% endfor %};{% endfor %}"
 
