@@ -89,7 +89,7 @@ def test_tokens_are_coloured_by_source_beside_a_run_without_drafts(visit):
     ask(page, f"Repeat: {SENTENCE}")
     drafted, plain = page.locator(".reply").all()
     looked_up, sampled = (drafted.locator(f".answer [data-source={name}]") for name in ("lookup", "sampled"))
-    assert "far away" in "".join(looked_up.all_text_contents())
+    assert len("".join(looked_up.all_text_contents())) > len(SENTENCE) / 2
     assert sampled.first.text_content().startswith("Certainly")
     expect(sampled.first).to_have_css("background-color", "rgba(0, 0, 0, 0)")
     expect(looked_up.first).not_to_have_css("background-color", "rgba(0, 0, 0, 0)")
