@@ -25,7 +25,7 @@ class _Call(BaseModel):
 
 
 class _Part(BaseModel):
-    text: str = ""
+    text: str | None = None
 
 
 class Message(BaseModel):
@@ -35,6 +35,11 @@ class Message(BaseModel):
     content: list[_Part] = []
     reasoning_content: str | None = None
     tool_calls: list[_Call] | None = None
+
+    @field_validator("role", mode="before")
+    @classmethod
+    def _plain_role(cls, role: object) -> object:
+        return role.strip().lower() if isinstance(role, str) else role
 
     @field_validator("content", mode="before")
     @classmethod
@@ -103,7 +108,7 @@ def _values(path: Path, text: str) -> Iterator[tuple[int, object]]:
 
 def spell(message: Message, dialect: Dialect) -> tuple[str, str]:
     """A message's ChatML role and text. Calls follow the text, each in `<tool_call>` tags."""
-    text = "".join(part.text for part in message.content)
+    text = "".join(part.text or "" for part in message.content)
     if message.role in ("tool", "function"):
         return "user", f"<tool_response>\n{text}\n</tool_response>"
     thought = f"<think>\n{message.reasoning_content}\n</think>\n" if message.reasoning_content else ""

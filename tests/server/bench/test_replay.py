@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from server.bench import replay_cost
 from server.bench.replay import main
 from server.bench.replay_trace import Message, read_trace, spell
 from server.cli.errors import CommandError
@@ -82,6 +83,14 @@ def test_the_table_says_that_it_is_modelled(smollm, trace, capsys):
     assert re.search(r"\[rename\] +2 .* \d\.\d\dx.*Modelled, not timed", capsys.readouterr().out, re.DOTALL)
 
 
+def test_the_cost_of_drafting_is_given_for_each_text_and_context(smollm, monkeypatch, capsys):
+    monkeypatch.setattr(replay_cost, "_CONTEXTS", (1000, 4000))
+    monkeypatch.setattr(replay_cost, "_PASSAGES", 2)
+    replay_cost.main(["--model", str(smollm)])
+    rows = re.findall(r"^(source code|one token) +(\d+)(?: +[\d.]+){5}$", capsys.readouterr().out, re.MULTILINE)
+    assert rows == [(text, context) for text in ("source code", "one token") for context in ("1000", "4000")]
+
+
 def test_calls_are_spelt_in_the_dialect():
     call = {"function": {"name": "ls", "arguments": '{"path":"é\\n","all":true}'}}
     message = Message(role="assistant", content="Look.", tool_calls=[call])
@@ -98,8 +107,9 @@ def test_calls_are_spelt_in_the_dialect():
         f"{LINE}\n\ufeff{LINE}",
         f"{LINE}\n{LINE}\n".encode("utf-16"),
         json.dumps([RUN, RUN], indent=2),
+        f"{LINE}\n{LINE}".replace('"user"', '" User"'),
     ],
-    ids=["windows", "joined files", "utf-16", "array"],
+    ids=["windows", "joined files", "utf-16", "array", "role as typed"],
 )
 def test_a_file_reads_the_same_however_it_was_saved(trace, saved):
     assert read_trace(trace(saved)) == read_trace(trace(f"{LINE}\n{LINE}"))
