@@ -81,20 +81,28 @@ def _join_ray(address: str) -> None:
     try:
         ray.init(address=address, logging_level=logging.WARNING)
     except (OSError, ValueError, *RAY_ERRORS) as error:
-        raise CommandError(f"cannot join the Ray at {address}: {_one_line(error)}") from None
+        raise CommandError(f"cannot join the Ray at {address}: {_one_line(str(error))}") from None
 
 
 def _deploy(application: Any, host: str, settings: ServerSettings) -> None:
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
     try:
         serve.start(
             proxy_location="HeadOnly", http_options={"host": host, "port": settings.port}, logging_config=_QUIET
         )
+    except (RuntimeError, *RAY_ERRORS) as error:
+        raise CommandError(f"Ray Serve did not start: {_one_line(str(error))}") from None
+    try:
         serve.run(application, name=APPLICATION, route_prefix="/", logging_config=_QUIET)
     except (RuntimeError, *RAY_ERRORS) as error:
-        raise CommandError(f"the replicas did not start: {_one_line(error)}") from None
+        # The error names only the deployment. Its status has the cause.
+        status = serve.status().applications.get(APPLICATION)
+        messages = [deployment.message for deployment in status.deployments.values()] if status else []
+        cause = _one_line("\n".join([str(error), *messages]))
+        raise CommandError(f"the replicas did not start: {cause}") from None
 
 
-def _one_line(error: Exception) -> str:
-    """Ray's message holds the remote traceback, which ends with the cause."""
-    causes = re.findall(r"^[\w.]+Error: (.+)$", str(error), re.MULTILINE)
-    return str(causes[-1]) if causes else " ".join(str(error).split())
+def _one_line(message: str) -> str:
+    """Ray's messages hold the remote traceback, which ends with the cause."""
+    causes = re.findall(r"^[\w.]+Error: (.+)$", message, re.MULTILINE)
+    return str(causes[-1]) if causes else " ".join(message.split())
