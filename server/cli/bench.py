@@ -10,7 +10,11 @@ _BENCHMARKS = {
     "report": ("server.cli.bench_results", "report", "Print or chart saved results of `bench http`"),
     "compare": ("server.cli.bench_results", "compare", "Compare two saved results of `bench http`"),
     "replay": ("server.bench.replay", "main", "Model the gain from drafts on recorded conversations"),
-    "cache": ("server.bench.cache_replay", "main", "Model the prompt cache on recorded conversations"),
+    "cache": (
+        "server.bench.cache_replay",
+        "main",
+        "Replay recorded conversations to servers, and count evaluated tokens",
+    ),
 }
 
 

@@ -49,7 +49,7 @@ function setPrompt(text) {
 
 function fitPrompt() {
   prompt.style.height = "auto";
-  prompt.style.height = `${prompt.scrollHeight}px`;
+  if (prompt.value) prompt.style.height = `${prompt.scrollHeight}px`;
 }
 
 async function send(askForKey) {
@@ -100,6 +100,8 @@ function addTurn(content, replies) {
   const message = html("pre", { class: "message", tabindex: 0, role: "group", "aria-label": "Your message" }, content);
   const cards = html("div", { class: "replies" }, ...replies.map((reply) => reply.element));
   byId("turns").append(html("li", {}, message, cards));
+  // A long message usually ends with its question.
+  message.scrollTop = message.scrollHeight;
   byId("composer").scrollIntoView({ block: "nearest" });
 }
 

@@ -46,7 +46,7 @@ export function drawCurve(prices) {
   const milliseconds = (1000 * oneRow).toLocaleString("en", { maximumSignificantDigits: 3 });
   setText(
     byId("curve-note"),
-    `Measured here: one token takes ${milliseconds} ms, and ${last.rows} at once take ${last.cost.toFixed(1)} times ` +
+    `From passes timed here: one token takes ${milliseconds} ms, and ${last.rows} at once take ${last.cost.toFixed(1)} times ` +
       "that. A draft is sent only when it is likely to pay.",
   );
 }

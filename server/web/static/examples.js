@@ -1,27 +1,26 @@
 // Prompts that show drafts at their best, and where they cannot help.
 
 const FUNCTION = `def summarise(sales):
-    d = {}
+    totals = {}
+    refunds = 0
     for sale in sales:
         if sale.refunded:
+            refunds += 1
             continue
         cost = sale.price * sale.quantity
-        d[sale.shop] = d.get(sale.shop, 0) + cost
-    best = max(d, key=d.get, default=None)
-    return {
-        "shops": len(d),
-        "best_shop": best,
-        "revenue": round(sum(d.values()), 2),
-    }`;
+        totals.setdefault(sale.shop, 0)
+        totals[sale.shop] += cost
+    best = max(totals, key=totals.get, default=None)
+    return best, sum(totals.values()), refunds`;
 
 export const EXAMPLES = [
   {
     label: "Edit a function",
-    prompt: `Rename the variable \`d\` to \`totals\`. Return the whole function and nothing else.
-
-\`\`\`python
+    prompt: `\`\`\`python
 ${FUNCTION}
-\`\`\``,
+\`\`\`
+
+Rename the variable \`cost\` to \`amount\` in this function. Return the whole function and nothing else.`,
   },
   {
     label: "Extract JSON",

@@ -20,10 +20,12 @@ def take(path, flags):
         page.get_by_role("button", name="Edit a function").click()
         page.get_by_label("Also run without drafts").check()
         # Drawing each token in software would take a core from the model.
-        page.evaluate("document.body.hidden = true; document.getElementById('send').click()")
+        page.evaluate("document.getElementById('send').click(); document.body.style.visibility = 'hidden'")
         expect(page.locator(".badge")).to_have_count(2, timeout=600_000)
-        page.evaluate("document.body.hidden = false; document.activeElement.blur()")
+        page.evaluate("document.body.style.visibility = ''; document.activeElement.blur()")
         expect(page.locator("#slots [data-state=generating]")).to_have_count(0)
+        # A model that only copied the function would flatter the drafts.
+        expect(page.locator(".answer").first).to_contain_text("+= amount")
         page.mouse.move(0, 0)
         page.screenshot(path=path, full_page=True)
 

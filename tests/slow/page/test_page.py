@@ -123,7 +123,7 @@ def test_the_keyboard_alone_runs_the_example(visit):
     page.keyboard.type("Thanks")
     page.keyboard.press("Enter")
     expect(page.locator(".reply[data-state=done]")).to_have_count(2)
-    assert re.search(r"def summarise.*```\nThanks", server.service.engine.prompts[-1], re.DOTALL)
+    assert re.search(r"def summarise.*nothing else.\nThanks", server.service.engine.prompts[-1], re.DOTALL)
     expect(page.locator("#announcer")).to_have_text("Reply: Yes.")
     expect(page.locator("#prompt")).to_be_focused()
 
