@@ -7,6 +7,12 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 
 _MODELS = "x-models"
+_EVENT = {
+    "description": "Each server-sent event. Its data is a JSON object, but for the [DONE] that ends OpenAI's chunks.",
+    "type": "object",
+    "required": ["data"],
+    "properties": {"event": {"type": "string"}, "data": {"type": "string"}},
+}
 
 
 def describe(
@@ -24,7 +30,7 @@ def describe(
 
     replies = content(reply) if reply else {}
     if streams:
-        replies["text/event-stream"] = {"schema": {"type": "string"}}
+        replies["text/event-stream"] = {"schema": _EVENT}
     operation: dict[str, Any] = {_MODELS: schemas, "responses": {"200": {"content": replies}} if replies else {}}
     if body:
         operation["requestBody"] = {"required": True, "content": content(body)}

@@ -26,11 +26,12 @@ DOCUMENT = create_app(ServerSettings()).openapi()
 OPERATIONS = [result.ok() for result in schemathesis.openapi.from_dict(DOCUMENT).get_all_operations()]
 
 
-def plain_body(path):
-    """One that the route accepts."""
+def plain_request(path, fields):
+    """One that the route accepts, with these fields put in."""
     if "slots" in path:
-        return {"filename": "a"}
-    return {"input": "hi"} if "responses" in path else {"messages": [user("hi")], "prompt": "hi", "max_tokens": 8}
+        return {"body": {"filename": "a"} | fields, "path_parameters": {"slot_id": 0}, "query": {"action": "save"}}
+    plain = {"input": "hi"} if "responses" in path else {"messages": [user("hi")], "prompt": "hi", "max_tokens": 8}
+    return {"body": plain | fields}
 
 
 @pytest.fixture(scope="module")
@@ -63,13 +64,8 @@ def test_no_request_gets_a_5xx_or_a_reply_outside_the_description(server, operat
         call(case)
         # A random body nearly always has some value out of range, which would hide its other fields from the model.
         for name, value in case.body.items() if isinstance(case.body, dict) else ():
-            body = plain_body(operation.path) | {name: value}
-            call(
-                operation.Case(
-                    body=body, path_parameters=case.path_parameters, query=case.query, media_type="application/json"
-                )
-            )
+            call(operation.Case(media_type="application/json", **plain_request(operation.path, {name: value})))
 
     fuzz()
     print(f"\n{operation.label}: {dict(sorted(statuses.items()))}", end="")
-    assert statuses[200] or "{" in operation.path
+    assert statuses[200] or "{response_id}" in operation.path

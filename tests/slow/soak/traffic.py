@@ -99,7 +99,7 @@ def bad_body(rng, body):
         {"top_p": 9},
         {"logit_bias": {"99999999": 1}},
         {"tools": 5},
-        {history: rng.choice([None, 7, [7], [{"role": "nobody"}]])},
+        {history: rng.choice([7, [7], [{"role": "nobody"}]])},
         {history: [user("overflow " * 400)]},
         {history: [user("a")] * 9000},
     ]
