@@ -48,7 +48,9 @@ def tool_instructions(tools: Sequence[dict[str, Any]], dialect: Dialect) -> str:
     return (
         f"You have access to the following tools:\n<tools>\n{listed}\n</tools>\n\n"
         f"To call a tool, reply in exactly this format:\n{dialect.write([_EXAMPLE_CALL])}\n"
-        "When you have a tool's result, or need no tool, answer in plain text."
+        # Without this, small models make the same call again and again.
+        "You will then be given its result. Do not call it again: use the result to write your answer in a normal "
+        "sentence."
     )
 
 

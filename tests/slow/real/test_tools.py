@@ -73,7 +73,6 @@ def test_parse_returns_a_nested_object_and_the_grammar_drafts_its_keys(client):
         model="m", messages=[{"role": "user", "content": text}], response_format=Person
     )
 
-    print(reply.choices[0].message.content, reply.timings)
     assert reply.choices[0].message.parsed == Person(
         name="Maria Silva", age=41, address=Address(city="Porto", country="Portugal")
     )
@@ -117,7 +116,6 @@ def test_an_edit_call_has_the_same_arguments_with_drafts_as_without(client):
         for drafts in (True, False)
     )
 
-    print(drafted.choices[0].message, drafted.timings)
     assert drafted.timings["draft_n_accepted"] > 0
     assert plain.timings.get("draft_n", 0) == 0
     assert drafted.choices[0].message.tool_calls[0].function == plain.choices[0].message.tool_calls[0].function
