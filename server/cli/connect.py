@@ -14,7 +14,7 @@ from server.cli.harnesses import HARNESSES, KEY_VARIABLE, PI_PROTOCOLS, Endpoint
 from speculative.options import Settings, setting
 
 # Each harness's own instructions and tools, in tokens, as measured with SmolLM2's vocabulary and rounded.
-_FIXED_PROMPTS = {"pi": 1500, "opencode": 7500, "codex": 8500, "claude-code": 20000, "aider": 1500}
+_FIXED_PROMPTS = {"pi": 1500, "opencode": 7500, "codex": 9500, "claude-code": 12500, "aider": 700}
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 

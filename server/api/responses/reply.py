@@ -125,7 +125,7 @@ class ResponseWriter(BlockWriter):
 
     def keep_alive(self) -> Json:
         """It comes often, so it leaves out the parts of the request that can be long."""
-        brief = {"instructions": None, "metadata": None, "text": None, "tools": [], "tool_choice": "auto"}
+        brief: Json = {"instructions": None, "metadata": None, "text": None, "tools": [], "tool_choice": "auto"}
         return {"type": "response.in_progress", "response": self.body() | brief}
 
     def finished(self, finished: Finished) -> list[Json]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from tests.support.agents import TEMPLATE, call, thought
 from tests.support.scripted import scripted_engine
-from tests.support.servers import running
+from tests.support.servers import running, wait_until
 
 KEY = "the-users-key"
 # A name as the Hub's are, with a slash and a colon, to which harnesses give meanings of their own.
@@ -63,14 +63,21 @@ class Workspace:
             (self.home / path).write_text(text)
         self.command = f"{re.search('Then run: (.+)', printed.stderr)[1]} {HEADLESS[harness]}"
 
-    def run(self, task, timeout=280):
+    def run(self, task, until=lambda: False, timeout=280):
         """Everything that it printed. Exit codes say little: some are 0 after a failure, and 1 after a recovery."""
-        # With an open stdin, all three wait for it.
-        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        line = ["sh", "-c", f'exec {self.command} "$1"', "sh", task]
-        output = subprocess.run(line, cwd=self.project, env=self.env, text=True, timeout=timeout, **streams).stdout
-        print(output)
-        return output
+        line, log_path = ["sh", "-c", f'exec {self.command} "$1"', "sh", task], self.home / "output.log"
+        with log_path.open("w") as log:
+            # With an open stdin, all three wait for it.
+            child = subprocess.Popen(
+                line, cwd=self.project, env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+        try:
+            wait_until(lambda: child.poll() is not None or until(), "the harness", timeout)
+        finally:
+            child.kill()
+            child.wait()
+            print(log_path.read_text())
+        return log_path.read_text()
 
 
 @dataclass(frozen=True)

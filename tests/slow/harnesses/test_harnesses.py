@@ -59,7 +59,10 @@ def test_a_first_token_later_than_codexs_idle_limit_does_not_drop_the_stream(
 
 @pytest.mark.timeout(1800)
 def test_pi_on_the_default_model_makes_a_tool_call_that_runs(workspace, default_model):
+    written = workspace.project / "b.txt"
     with running(model=default_model, temperature=0) as server:
         workspace.connect("pi", server)
-        workspace.run("Use the write tool to write the text hello to the file b.txt", timeout=1700)
-    assert "hello" in (workspace.project / "b.txt").read_text()
+        # This small model may repeat its call for ever, so the run ends with the first.
+        task = "Use the write tool to write the text hello to the file b.txt"
+        workspace.run(task, until=lambda: written.exists() and written.read_text(), timeout=1700)
+    assert "hello" in written.read_text()
