@@ -48,7 +48,7 @@ def main(argv: list[str]) -> int:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     if arguments.address is None:
-        # Despite its name, on every system this keeps a Ray's own ports on loopback.
+        # Despite its name, on every system this keeps the ports of Ray's core on loopback.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         settings = _check_here(settings, hosts)
 

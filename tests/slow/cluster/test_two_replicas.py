@@ -194,10 +194,12 @@ def test_a_local_ray_runs_no_dashboard_and_writes_no_token(cluster):
     assert not (Path.home() / ".ray" / "auth_token").exists()
 
 
-def test_a_local_ray_listens_only_on_loopback(cluster):
+def test_a_local_ray_listens_on_loopback_but_for_one_port_of_each_serve_actor(cluster):
     listening = [connection for connection in psutil.net_connections("tcp") if connection.status == "LISTEN"]
     exposed = [c for c in listening if not is_local(c.laddr.ip.removeprefix("::ffff:"))]
-    assert len(listening) > 2 and [(c.laddr, psutil.Process(c.pid).name()) for c in exposed] == []
+    # Serve binds these three to every interface, and has no option for it. They ask for Ray's token.
+    owners = sorted(psutil.Process(connection.pid).name().rpartition(":")[2] for connection in exposed)
+    assert owners == ["ingress", "replica", "replica"]
 
 
 def test_killing_a_replica_fails_only_its_open_requests_and_it_comes_back(cluster):
