@@ -4,7 +4,7 @@ import struct
 from dataclasses import dataclass, field
 
 from speculative.drafters.base import Guess, ModelDrafter
-from speculative.drafters.model_guess import DraftLimits
+from speculative.drafters.model_guess import FEED_ROWS, DraftLimits
 from speculative.errors import EvaluationError, LoadError, MemoryFullError
 from speculative.llama.context import Context
 from speculative.llama.vocabulary import Vocabulary
@@ -13,8 +13,6 @@ from speculative.rollback import can_trim
 from speculative.sequence import Blob, Sequence
 from speculative.target import Hidden, Span
 
-# Fewer kept tokens than this wait for the next draft, and share its first pass.
-_FEED_ROWS = 32
 # llama-server's tolerances: sizes differ by padding, and the first ids by their special tokens.
 _SIZE_TOLERANCE = 128
 _FIRST_COMPARED = 5
@@ -86,7 +84,7 @@ class DraftModelDrafter(ModelDrafter):
         if place.ahead:
             place.held += common_prefix(place.ahead, sequence.tokens[place.held : sequence.evaluated])
             self._drop_ahead(sequence.id)
-        if place.length - place.held >= _FEED_ROWS:
+        if place.length - place.held >= FEED_ROWS:
             self._catch_up(sequence)
 
     def in_step(self, seq: int, length: int) -> bool:
@@ -124,7 +122,7 @@ class DraftModelDrafter(ModelDrafter):
 
     def _draft(self, sequence: Sequence, limit: int) -> list[Guess]:
         seq, place = sequence.id, self._places[sequence.id]
-        if place.length - place.held >= min(_FEED_ROWS, self._traits.n_batch):
+        if place.length - place.held >= min(FEED_ROWS, self._traits.n_batch):
             self._catch_up(sequence)
         guesses: list[Guess] = []
         tokens = self._own_ids(sequence.tokens[place.held :])

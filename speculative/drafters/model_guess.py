@@ -8,6 +8,9 @@ import numpy as np
 from speculative.decoder import Logits
 from speculative.drafters.base import Guess
 
+# Fewer kept tokens than this wait for the next draft, so a drafter that is seldom asked seldom costs a pass.
+FEED_ROWS = 32
+
 _CANDIDATES = 10
 _CONFIDENCE_CLASSES = 5
 

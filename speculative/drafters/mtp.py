@@ -7,7 +7,7 @@ pass to the next, and travels with every checkpoint. An assistant reads the targ
 import numpy as np
 
 from speculative.drafters.base import Guess, ModelDrafter
-from speculative.drafters.model_guess import DraftLimits
+from speculative.drafters.model_guess import FEED_ROWS, DraftLimits
 from speculative.errors import EvaluationError, LoadError, MemoryFullError
 from speculative.llama.context import Context
 from speculative.llama.model import Model
@@ -34,11 +34,14 @@ class MtpDrafter(ModelDrafter):
         self._first_row = np.zeros((1, head.model.hidden_width), np.float32)
         self._lengths = [0] * head.traits.n_seq
         self._carried: list[Hidden | None] = [self._first_row] * head.traits.n_seq
+        # Entries that the head has yet to evaluate: each a token, and the target's row before it.
+        self._waiting: list[list[tuple[int, Hidden]]] = [[] for _ in range(head.traits.n_seq)]
 
     def propose(self, sequence: Sequence, limit: int) -> list[Guess]:
         seq, position, hidden = sequence.id, sequence.evaluated, self._carried[sequence.id]
         if hidden is None:
             return []
+        self._feed(seq)
         guesses: list[Guess] = []
         token = sequence.tokens[position]
         for ahead in range(min(limit, self.n_max)):
@@ -59,18 +62,17 @@ class MtpDrafter(ModelDrafter):
         seq, tokens = sequence.id, sequence.tokens[start : sequence.evaluated]
         if hidden is None or start != self._lengths[seq]:
             raise EvaluationError("it missed some of the target's hidden rows")
+        rows, carried = hidden.copy(), self._carried[seq]
         if not self._head.shares_cache:
-            carried = self._carried[seq]
-            rows_before = hidden[:-1] if carried is None else np.concatenate([carried, hidden[:-1]])
-            held = len(tokens) - len(rows_before)
-            if len(rows_before):
-                self._head.evaluate([Span(seq, start + held, tokens[held:], 0)], rows_before)
-        self._lengths[seq], self._carried[seq] = start + len(tokens), hidden[-1:].copy()
+            first = [] if carried is None else [(tokens[0], carried[0])]
+            self._waiting[seq] += [*first, *zip(tokens[1:], rows, strict=False)]
+        self._lengths[seq], self._carried[seq] = start + len(tokens), rows[-1:].copy()
+        if len(self._waiting[seq]) >= FEED_ROWS:
+            self._feed(seq)
 
     def in_step(self, seq: int, length: int) -> bool:
-        return self._lengths[seq] == length and (
-            self._head.shares_cache or self._head.length(seq) == self._entries(seq)
-        )
+        complete = self._head.shares_cache or self._head.length(seq) + len(self._waiting[seq]) == self._entries(seq)
+        return complete and self._lengths[seq] == length
 
     def resumes(self, seq: int, length: int) -> bool:
         return self._lengths[seq] == length and self._carried[seq] is not None
@@ -80,6 +82,7 @@ class MtpDrafter(ModelDrafter):
 
     def save(self, seq: int, *, partial: bool) -> Blob:
         """A byte that says whether a row is carried, the row, and in a snapshot the head's cache."""
+        self._feed(seq)
         carried = self._carried[seq]
         row = self._first_row if carried is None else carried
         cache = b"" if partial or self._head.shares_cache else self._head.save(seq, partial=False)
@@ -103,6 +106,14 @@ class MtpDrafter(ModelDrafter):
     def _stand_at(self, seq: int, length: int, carried: Hidden | None) -> None:
         self._lengths[seq], self._carried[seq] = length, carried
         self._trim_head(seq, self._entries(seq))
+        del self._waiting[seq][max(0, self._entries(seq) - self._head.length(seq)) :]
+
+    def _feed(self, seq: int) -> None:
+        waiting, n_batch = self._waiting[seq], self._head.traits.n_batch
+        while waiting:
+            tokens, rows = zip(*waiting[:n_batch], strict=True)
+            self._head.evaluate([Span(seq, self._head.length(seq), list(tokens), 0)], np.stack(rows))
+            del waiting[:n_batch]
 
     def _trim_head(self, seq: int, entries: int) -> None:
         if not self._head.shares_cache:
