@@ -83,7 +83,7 @@ def _legend(results: Results) -> list[str]:
     if rest := results.rivals[1:]:
         tuned = all(results.sides[side].startswith(LLAMA_SERVER) for side in rest)
         best = f"{LLAMA_SERVER}, tuned for each row" if tuned else "another side"
-        labels.append(f"{best} (best of {len(rest)})" if len(rest) > 1 else rest[0])
+        labels.append(best if len(rest) > 1 else rest[0])
     parts, x = [], float(_MARGIN)
     for role, label in zip(_ROLES, labels, strict=False):
         parts += [f'<rect x="{x}" y="69" width="12" height="12" rx="3" class="{role}"/>', _text(x + 18, 80, label)]
