@@ -49,8 +49,8 @@ def plan_marks(places: Places, start: int, end: int, *, limit: int, n_ubatch: in
             marks.append(place)
         elif gap >= max(MIN_GAIN if places[place] >= BOUNDARY else REPLY_STRIDE, min_step):
             marks.append(place - gap % ROW_GROUP)
-    # Each stop costs an extra pass and a copy, about 1.5% of a whole micro-batch, so three in each cost about 5%.
-    stops = max(2, 3 * (end - start) // n_ubatch)
+    # Each stop costs an extra pass and a copy, 1 to 2% of a whole micro-batch. With fewer, middle turns go without.
+    stops = max(2, 4 * (end - start) // n_ubatch)
     return thin(marks[1:], places, min(limit, stops), floor=start)
 
 
