@@ -51,7 +51,7 @@ class Prompter:
         self.template = load_template(vocabulary, settings)
         self.traits, self._fallback = probe(self.template, template_variables(settings, Conversation(())))
         self.markers = self.traits.dialect.markers | self.traits.thinking.markers | GENERIC.markers
-        self._tokenizer = PromptTokenizer(vocabulary, self.template.source, self.markers)
+        self._tokenizer = PromptTokenizer(vocabulary, self.template.source, self.markers, settings.tokenizer_cache)
 
     def prompt(self, conversation: Conversation, scope: str) -> tuple[Prompt, Opening]:
         turns = [read_turn(message, self._tokenizer.guard, self.traits.thinking) for message in conversation.messages]

@@ -14,6 +14,7 @@ class ChatSettings(Settings):
     chat_template_kwargs: dict[str, Any] = setting({}, "Variables for the template, as a JSON object.")
     prefill_assistant: bool = setting(True, "Continue a trailing assistant message, rather than answer after it.")
     skip_chat_parsing: bool = setting(False, "Return reasoning and tool calls as the plain text that the model wrote.")
+    tokenizer_cache: int = setting(2**23, "Characters of messages whose tokens are kept for later requests.", ge=0)
     special: bool = setting(False, "Spell out control tokens in replies.", flags=("-sp",))
 
     reasoning: Literal["on", "off", "auto"] = setting(

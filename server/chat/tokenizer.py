@@ -11,7 +11,6 @@ from server.chat.recent import Recent
 from speculative import Vocabulary
 from speculative.grammar import tokenize_continuation
 
-_CACHED_CHARACTERS = 2**23
 _ENTRY_OVERHEAD = 200
 _C_SPACE = " \t\n\v\f\r"
 
@@ -19,7 +18,9 @@ _C_SPACE = " \t\n\v\f\r"
 class PromptTokenizer:
     """With no guarded text in it, a prompt gets exactly the tokens that llama.cpp gives it as a whole."""
 
-    def __init__(self, vocabulary: Vocabulary, template_source: str, spellings: Iterable[str]) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, template_source: str, spellings: Iterable[str], cached_characters: int
+    ) -> None:
         """`spellings` are the markers of the model's replies, whether or not they are tokens."""
         self._vocabulary = vocabulary
         spellings = set(spellings)
@@ -34,7 +35,7 @@ class PromptTokenizer:
         self._always_found = re.compile(
             any_of(text for text, token in self._markers.items() if not vocabulary.is_control(token))
         )
-        self._texts: Recent[tuple[str, str], array[int]] = Recent(_CACHED_CHARACTERS)
+        self._texts: Recent[tuple[str, str], array[int]] = Recent(cached_characters)
         self._strips = cache(self._find_strips)
         self.guard = Guard({*self._markers, *spellings})
 

@@ -24,7 +24,7 @@ ARGUMENTS = (
     *("-c", 512, "-np", 4, "-kvu", "-ub", 128, "--api-key", ",".join(KEYS)),
     # So small a model gains nothing from drafts, and the priced policy would send few.
     *("--spec-policy", "fixed", "--cache-disk", 32),
-    *("--cache-ram", 8, "--responses-store", 1, "--spec-lookup-ram", 4),
+    *("--cache-ram", 8, "--responses-store", 1, "--spec-lookup-ram", 4, "--tokenizer-cache", 2**18),
 )
 
 
