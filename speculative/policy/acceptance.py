@@ -15,6 +15,8 @@ from speculative.drafters.base import Guess
 _SOURCE_DOUBT, _KIND_DOUBT, _LEAST_DOUBT = 0.15, 0.8, 0.004
 _REQUEST_DOUBT, _LEAST_REQUEST_DOUBT = 0.25, 0.04
 _SUREST = 0.999
+# The parts of kinds are few, but their combinations are not.
+_MOST_KINDS = 4096
 
 
 @dataclass(slots=True)
@@ -57,6 +59,8 @@ class Acceptance:
     def _kind_weights(self, source: str, kind: Hashable) -> list[_Weight]:
         weights = self._by_kind.get((source, kind))
         if weights is None:
+            if len(self._by_kind) >= _MOST_KINDS:
+                self._by_kind.clear()
             parts = kind if isinstance(kind, tuple) else (kind,)
             weights = self._by_kind[source, kind] = [self._weights.setdefault(source, _Weight(_SOURCE_DOUBT))]
             for part in enumerate(parts):

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from itertools import chain, repeat
 
 from speculative.drafters.base import Guess
@@ -65,7 +65,7 @@ def vote(
     return guesses
 
 
-@cache
+@lru_cache(maxsize=4096)
 def prior(kind: Kind) -> float:
     """The chance to assume until the policy has evidence of its own: a logistic fit, rounded, to a small sample."""
     length, run, share, support, role, origin = kind

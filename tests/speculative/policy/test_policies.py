@@ -1,6 +1,8 @@
 """Speeds here are modelled, so they are the same on every run."""
 
+import sys
 from collections import Counter
+from itertools import product
 
 import pytest
 
@@ -135,6 +137,18 @@ def test_each_kind_of_guess_learns_its_own_rate():
         acceptance.forget(request)
     assert acceptance.chances(0, "lookup", [good, bad]) == pytest.approx([0.9, 0.2], abs=0.08)
     assert acceptance.chances(0, "grammar", [good]) == [0.5]
+
+
+def test_new_combinations_of_known_parts_take_no_more_memory_and_erase_nothing():
+    acceptance, bad = Acceptance(), Guess(1, (0, 0, 0), 0.5)
+    for _ in range(20):
+        acceptance.score(0, "lookup", [bad], [0])
+    learnt = acceptance.chances(1, "lookup", [bad])
+    blocks = sys.getallocatedblocks()
+    for kind in product(range(40), repeat=3):
+        acceptance.chances(1, "lookup", [Guess(1, kind, 0.5)])
+    assert sys.getallocatedblocks() - blocks < 40**3 / 2
+    assert acceptance.chances(1, "lookup", [bad]) == learnt < [0.3]
 
 
 def test_the_fixed_policy_sends_all_of_the_first_draft_and_takes_no_timings():
