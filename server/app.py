@@ -14,6 +14,7 @@ from server.api import chat, completions, info, messages, native, responses, slo
 from server.api.failures import error_response
 from server.api.guard import Guard
 from server.api.keys import Keys
+from server.api.open_bytes import OpenBytes
 from server.api.openapi import description
 from server.api.sites import Sites
 from server.errors import RequestError
@@ -50,7 +51,9 @@ def create_app(settings: ServerSettings, load_engine: Callable[[], Engine] | Non
     app.state.settings = settings
     app.state.runtime = runtime
     app.openapi = cache(lambda: description(app))  # type: ignore[method-assign]
-    app.add_middleware(Guard, keys=Keys(settings), sites=Sites.of(settings))
+    app.add_middleware(
+        Guard, keys=Keys(settings), sites=Sites.of(settings), open_bytes=OpenBytes(settings.max_open_bytes)
+    )
     for module in (chat, completions, responses, messages, native, tokens, info, slots, web):
         app.include_router(module.router)
     return app

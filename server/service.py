@@ -48,6 +48,8 @@ class Service:
         """
         choices = sum(request.n for request in requests)
         check_limit(self.settings, "max_choices", choices, "Too many choices", "n")
+        # Clients retry a 429. Preparing each try would take the cores from the requests that they wait for.
+        self.slots.check_room(choices)
         plans = await self.threads.run(lambda: [self._planner.plan(request) for request in requests])
         sizes = [len(plan.tokens) for plan in plans]
         generation = Generation(self._doorbell, sizes, choices, self.settings.max_unread_events)

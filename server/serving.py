@@ -16,9 +16,10 @@ from fastapi import FastAPI
 from server import logs
 from server.api.sites import is_local, listen_hosts
 from server.app import create_app
+from server.connections import ACCEPTED_AT_ONCE, Connection, Connections, affordable_connections
 from server.runtime import Runtime
 from server.settings import ServerSettings
-from server.sockets import Connection, listen, url_of
+from server.sockets import listen, url_of
 from speculative import Engine
 from speculative.errors import InputError
 
@@ -65,10 +66,12 @@ class HttpServer(uvicorn.Server):
 
     def __init__(self, app: FastAPI) -> None:
         timeout = app.state.settings.timeout
+        connections = Connections(affordable_connections(app.state.settings.max_connections))
         config = uvicorn.Config(
             app,
             loop="asyncio",
-            http=partial(Connection, stall_seconds=timeout),  # type: ignore[arg-type]
+            http=partial(Connection, among=connections, stall_seconds=timeout),  # type: ignore[arg-type]
+            backlog=ACCEPTED_AT_ONCE,
             ws="none",
             lifespan="on",
             log_config=None,
@@ -100,6 +103,9 @@ class HttpServer(uvicorn.Server):
         self._loop = asyncio.get_running_loop()
         self._urls = " and ".join(map(url_of, sockets or ()))
         await super().startup(sockets)
+        for listener in sockets or ():
+            # asyncio has also made `backlog` the length of the kernel's queue, which must hold a whole burst.
+            listener.listen(socket.SOMAXCONN)
 
     async def main_loop(self) -> None:
         """uvicorn's own wakes ten times a second, and each time takes a core from llama.cpp."""

@@ -1,14 +1,10 @@
-"""Listening sockets, and connections that a stalled client cannot hold for ever."""
+"""Listening sockets."""
 
-import asyncio
 import errno
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
-
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from speculative.errors import InputError
 
@@ -60,48 +56,3 @@ def url_of(listener: socket.socket) -> str:
         return f"unix:{listener.getsockname()}"
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"
-
-
-class Connection(H11Protocol):
-    """Drops a client that takes `stall_seconds` to send its headers or accept a write. The app sees a disconnect."""
-
-    def __init__(self, *args: Any, stall_seconds: float, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._stall_seconds = stall_seconds
-        self._deadline: asyncio.TimerHandle | None = None
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        # The kernel's buffer is enough. With none of our own, any write that has to wait starts the clock.
-        transport.set_write_buffer_limits(0)
-        self._watch()
-
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        self._watch()
-
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self._watch()
-
-    def resume_writing(self) -> None:
-        super().resume_writing()
-        self._watch()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self._stop_clock()
-        # After a reset, uvicorn leaves its keep-alive timer holding the connection.
-        self._unset_keepalive_if_required()
-
-    def _watch(self) -> None:
-        waiting_for_client = self.flow.write_paused or self.cycle is None or self.cycle.response_complete
-        if not waiting_for_client:
-            self._stop_clock()
-        elif self._deadline is None:
-            self._deadline = self.loop.call_later(self._stall_seconds, self.transport.abort)
-
-    def _stop_clock(self) -> None:
-        if self._deadline is not None:
-            self._deadline.cancel()
-            self._deadline = None

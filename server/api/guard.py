@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from server import logs
 from server.api.failures import error_response
 from server.api.keys import Keys
+from server.api.open_bytes import OpenBytes
 from server.api.sites import Sites
 from server.errors import RequestError
 
@@ -25,10 +26,11 @@ _POLLED_PATHS = (*HEALTH_PATHS, "/status", "/metrics", "/slots")
 class Guard:
     """Plain ASGI: Starlette's middleware base class would put a task and a queue between each token and its socket."""
 
-    def __init__(self, app: ASGIApp, keys: Keys, sites: Sites) -> None:
+    def __init__(self, app: ASGIApp, keys: Keys, sites: Sites, open_bytes: OpenBytes) -> None:
         self._app = app
         self._keys = keys
         self._sites = sites
+        self._open_bytes = open_bytes
         # CORS comes before the key, since a preflight carries none and an allowed page must be able to read a 401.
         self._with_cors: ASGIApp = self._admit
         if sites.origins:
@@ -73,7 +75,8 @@ class Guard:
                 if not self._keys:
                     self._sites.check_host(headers)
                 state["owner"] = self._keys.owner(headers)
-            await self._app(scope, receive, send)
+            with self._open_bytes.counting(receive) as counted:
+                await self._app(scope, counted, send)
             return
         except RequestError as error:
             # Its traceback holds this frame, and with it the request, which would then wait for a collection.

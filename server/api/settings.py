@@ -28,7 +28,9 @@ class ApiSettings(Settings):
     sse_ping_interval: float = setting(10.0, "Seconds of silence before a stream sends a keep-alive event; -1 never.")
     shutdown_timeout: float = setting(20.0, "Seconds that open requests get to finish after SIGTERM.", ge=0)
 
+    max_connections: int = setting(4096, "Most open connections. A new one displaces the longest idle.", gt=0, lt=2**30)
     max_body_bytes: int = setting(32 << 20, "Largest request body.", gt=0)
+    max_open_bytes: int = setting(1 << 30, "Most bytes in the bodies of all open requests together.", gt=0)
     max_json_depth: int = setting(128, "Deepest nesting of a request body.", gt=0, le=256)
     max_json_values: int = setting(1_000_000, "Most values in a request body.", gt=0)
     max_text_length: int = setting(4 << 20, "Most characters to tokenise for one request.", gt=0)

@@ -70,14 +70,18 @@ class SlotManager:
     def start(self) -> None:
         self._thread.start()
 
+    def check_room(self, jobs: int) -> None:
+        """Raises QueueFullError if so many more would be refused now."""
+        # One request with many choices is not refused by an empty server, where trying again could not help.
+        if self._open and len(self._open) + jobs > len(self._pool.slots) + self._settings.max_queue:
+            raise QueueFullError(self._settings.max_queue)
+
     def submit(self, jobs: Sequence[Job]) -> None:
         """All or none. Raises QueueFullError, or a 503 once the manager has stopped."""
         runs = [Run(job, next(self._numbers)) for job in jobs]
         with self._lock:
             self._check_open()
-            # One request with many choices is not refused by an empty server, where trying again could not help.
-            if self._open and len(self._open) + len(runs) > len(self._pool.slots) + self._settings.max_queue:
-                raise QueueFullError(self._settings.max_queue)
+            self.check_room(len(runs))
             self._open.update((run.job, run) for run in runs)
             self._inbox.put(partial(self._worker.add, runs))
 

@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import httpx
 import pytest
@@ -14,7 +15,18 @@ import pytest
 from server.serving import warn_if_open
 from server.settings import ServerSettings
 from server.sockets import listen, url_of
-from tests.support.exchanges import CHAT, chat, chat_body, deltas, ok, refusal, streamed, text_of, wait_for_load
+from tests.support.exchanges import (
+    CHAT,
+    chat,
+    chat_body,
+    connect,
+    deltas,
+    ok,
+    refusal,
+    streamed,
+    text_of,
+    wait_for_load,
+)
 from tests.support.scripted import scripted_engine
 from tests.support.scripted_process import COMMAND
 from tests.support.servers import PATIENCE, process, running, wait_until
@@ -158,3 +170,16 @@ def test_a_listening_socket_names_its_protocol_so_that_asyncio_turns_nagle_off()
     with listen(["localhost"], 0) as [listener]:
         assert listener.proto == socket.IPPROTO_TCP
         assert url_of(listener).startswith("http://127.0.0.1:")
+
+
+@pytest.mark.parametrize(("hard_limit", "cut"), [(200, True), (600, False)])
+def test_idle_connections_cannot_use_up_the_open_files(models, hard_limit, cut):
+    limited = f"import resource, runpy; resource.setrlimit(resource.RLIMIT_NOFILE, (100, {hard_limit}))"
+    command = ("-c", f"{limited}; runpy.run_module({COMMAND[1]!r}, run_name='__main__')", *COMMAND[2:])
+    arguments = ("-m", models / "llama.gguf", "--max-connections", 300)
+    with process(*arguments, command=command) as server, ExitStack() as stack:
+        for _ in range(700):
+            stack.enter_context(connect(server))
+        assert text_of(chat(server, "say 2")) == "zz"
+        assert "ERROR" not in server.log
+        assert ("--max-connections is cut to 72" in server.log) == cut

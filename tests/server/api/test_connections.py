@@ -1,6 +1,8 @@
 """Clients that wait, leave or stall, against a slow scripted model."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from http.client import HTTPResponse
 from itertools import islice
 
 import pytest
@@ -106,11 +108,12 @@ def test_case_33_overlapping_streams_both_finish(models):
     assert ["".join(deltas(chunks)) for chunks in streams] == [count, count]
 
 
-def test_a_full_queue_is_a_429_with_retry_after(server):
+def test_a_full_queue_is_a_429_with_retry_after_and_costs_no_preparing(server, monkeypatch):
     with unread_request(server, chat_body()):
         wait_for_load(server, 1)
         with unread_request(server, chat_body()):
             wait_for_load(server, 1, waiting=1)
+            monkeypatch.setattr(server.service.chat, "prepare", lambda request: 1 / 0)
             response = server.http.post(CHAT, json=chat_body(stream=True))
     assert "--max-queue" in refusal(response, 429)["message"]
     assert response.headers["retry-after"] == "1"
@@ -132,3 +135,47 @@ def test_a_client_that_stops_sending_is_dropped(models, sent, answer):
     with scripted_server(models, timeout=0.3) as server, connect(server) as connection:
         connection.sendall(raw_request(chat_body())[:sent])
         assert connection.makefile("rb").read()[:12] == answer
+
+
+def test_one_connection_too_many_displaces_the_longest_idle_and_never_a_busy_one(models):
+    with scripted_server(models, ENDLESS, engine=SLOW, max_connections=3) as server, ExitStack() as stack:
+        stack.enter_context(unread_request(server, chat_body()))
+        wait_until(lambda: server.prompts)
+        kept_alive, silent = (stack.enter_context(connect(server)) for _ in range(2))
+        assert health_status(kept_alive) == 200
+        assert server.http.get("/health").status_code == 200
+        assert silent.recv(12) == b"HTTP/1.1 429"
+        with connect(server):
+            assert kept_alive.recv(12) == b"HTTP/1.1 429"
+            wait_for_load(server, 1)
+
+
+def health_status(connection):
+    connection.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+    response = HTTPResponse(connection)
+    response.begin()
+    response.read()
+    return response.status
+
+
+def test_when_all_connections_are_busy_a_new_one_gets_a_429(models):
+    with scripted_server(models, ENDLESS, engine=SLOW, max_connections=1) as server:
+        with unread_request(server, chat_body()):
+            wait_until(lambda: server.prompts)
+            response = server.http.post(CHAT, json=chat_body())
+        assert "--max-connections" in refusal(response, 429)["message"]
+        assert response.headers["retry-after"] == "1"
+        wait_until(lambda: server.http.get("/health").status_code == 200)
+
+
+def test_open_requests_share_a_bound_on_their_bodies(models):
+    def short_reply(size):
+        return server.http.post(CHAT, json=chat_body(max_tokens=1, padding="p" * size))
+
+    with scripted_server(models, ENDLESS, engine=SLOW | {"parallel": 2}, max_open_bytes=10_000) as server:
+        with unread_request(server, chat_body(padding="p" * 6000)):
+            wait_for_load(server, 1)
+            assert "--max-open-bytes" in refusal(short_reply(4000), 429)["message"]
+            assert [short_reply(3000).status_code for _ in range(3)] == [200] * 3
+        # Alone, even a body that is over the bound is served.
+        wait_until(lambda: short_reply(20_000).status_code == 200)
