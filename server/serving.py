@@ -17,6 +17,7 @@ from server import logs
 from server.api.sites import is_local, listen_hosts
 from server.app import create_app
 from server.connections import ACCEPTED_AT_ONCE, Connection, Connections, affordable_connections
+from server.heap import share_one_heap
 from server.runtime import Runtime
 from server.settings import ServerSettings
 from server.sockets import listen, url_of
@@ -31,6 +32,7 @@ _FLUSH_SECONDS = 3
 
 def serve(settings: ServerSettings, load_engine: Callable[[], Engine] | None = None) -> int:
     """Run until a signal or a failure, and return the exit status. A failure is the log's last line."""
+    share_one_heap()
     with ExitStack() as stack:
         try:
             logs.configure(settings)

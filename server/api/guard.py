@@ -15,6 +15,7 @@ from server.api.keys import Keys
 from server.api.open_bytes import OpenBytes
 from server.api.sites import Sites
 from server.errors import RequestError
+from server.heap import HeapTrimmer
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ class Guard:
         self._keys = keys
         self._sites = sites
         self._open_bytes = open_bytes
+        self._heap = HeapTrimmer()
         # CORS comes before the key, since a preflight carries none and an allowed page must be able to read a 401.
         self._with_cors: ASGIApp = self._admit
         if sites.origins:
@@ -65,6 +67,9 @@ class Guard:
                 await self._with_cors(scope, receive, send_with_id)
             finally:
                 _log_request(scope, time.perf_counter() - started)
+                # Other requests take little memory, and a monitor's would never leave a pause.
+                if scope["method"] == "POST":
+                    self._heap.request_ended()
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         state = scope["state"]

@@ -1,6 +1,7 @@
 """The default limits, just below and far above, in a process whose memory is capped. Linux only."""
 
 import json
+import platform
 import re
 import time
 import tracemalloc
@@ -10,11 +11,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+from server.heap import QUIET_SECONDS
 from server.settings import ServerSettings
 from tests.support.exchanges import CHAT, chat, chat_body, ok, user
 from tests.support.oversized import BODIES, largest_allowed
 from tests.support.scripted import scripted_engine
-from tests.support.servers import process, running
+from tests.support.servers import process, running, wait_until
 
 pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="caps and measures memory through /proc")
 
@@ -29,7 +31,7 @@ FILL = DEFAULTS.max_body_bytes - 1000
 
 @pytest.fixture(scope="module")
 def server(smollm):
-    with process("-m", smollm, "-c", 2048, env={"MALLOC_ARENA_MAX": "2"}) as server:
+    with process("-m", smollm, "-c", 2048) as server:
         chat(server, max_tokens=1, response_format={"type": "json_object"})
         child = psutil.Process(server.process.pid)
         child.rlimit(psutil.RLIMIT_AS, (child.memory_info().vms + 2048 * MIB,) * 2)
@@ -137,6 +139,26 @@ def test_the_worst_body_within_the_size_limit_is_cheap(server, name):
     with bounded(server, name):
         assert server.http.post(path, content=body()).status_code < 500
     assert len(server.log) - logged < 2000
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's heap is trimmed")
+def test_what_large_requests_took_is_given_back_in_a_pause(smollm):
+    with process("-m", smollm, "-c", 2048) as server:
+        chat(server, max_tokens=1)
+        child = psutil.Process(server.process.pid)
+        before = child.memory_info().rss
+        for name in ("tokenize one word", "tokenize spaces", "one huge word", "wrong biases", "compile an enum"):
+            path, body = HOSTILE[name]
+            server.http.post(path, content=body())
+            chat(server, name, max_tokens=1)
+
+        def kept():
+            ok(server.http.get("/health"))
+            return child.memory_info().rss - before
+
+        at_once = kept()
+        wait_until(lambda: kept() < 16 * MIB, "memory to be given back", timeout=3 * QUIET_SECONDS)
+        print(f"\nKept after five large requests: {at_once / MIB:.0f} MiB, then {kept() / MIB:.0f} MiB", end="")
 
 
 def agent_request(scale):
