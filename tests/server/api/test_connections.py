@@ -141,12 +141,12 @@ def test_one_connection_too_many_displaces_the_longest_idle_and_never_a_busy_one
     with scripted_server(models, ENDLESS, engine=SLOW, max_connections=3) as server, ExitStack() as stack:
         stack.enter_context(unread_request(server, chat_body()))
         wait_until(lambda: server.prompts)
-        kept_alive, silent = (stack.enter_context(connect(server)) for _ in range(2))
-        assert health_status(kept_alive) == 200
+        first, second = (stack.enter_context(connect(server)) for _ in range(2))
+        assert [health_status(connection) for connection in (first, second, first)] == [200] * 3
         assert server.http.get("/health").status_code == 200
-        assert silent.recv(12) == b"HTTP/1.1 429"
+        assert second.recv(12) == b"HTTP/1.1 429"
         with connect(server):
-            assert kept_alive.recv(12) == b"HTTP/1.1 429"
+            assert first.recv(12) == b"HTTP/1.1 429"
             wait_for_load(server, 1)
 
 
