@@ -18,6 +18,8 @@ SWITCH_WORDS = {
     **dict.fromkeys(("on", "enabled", "true", "yes", "1"), "on"),
     **dict.fromkeys(("off", "disabled", "false", "no", "0"), "off"),
 }
+# No argument or variable can hold it.
+_NEVER_TYPED = "\0"
 _QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’"}
 
 
@@ -30,15 +32,17 @@ def setting(
     env: str | None = None,
     bare: str | None = None,
     secret: bool = False,
+    verbatim: bool = False,
     **bounds: Any,
 ) -> Any:
     """Declare a field of a `Settings` class.
 
     `flags` are further spellings, and `off` further spellings of a switch's `--no-` form. `env` is a whole name,
     for one that does not follow from the field's. `bare` is what the flag means with no value after it.
-    A `secret` is never printed.
+    A `secret` is never printed. A `verbatim` list takes one item for each flag, with its commas and spaces.
     """
     extra: dict[str, Any] = {"flags": list(flags), "off": list(off), "env": env, "bare": bare, "secret": secret}
+    extra["separator"] = _NEVER_TYPED if verbatim else ","
     return Field(default, description=help, json_schema_extra=extra, repr=not secret, **bounds)
 
 
@@ -57,6 +61,8 @@ class Option:
     # The plain types, and the literal words, that the field's annotation allows.
     types: frozenset[Any]
     words: tuple[str, ...]
+    # What stands between the items of a list.
+    separator: str = ","
 
     @property
     def is_switch(self) -> bool:
@@ -87,6 +93,8 @@ class Option:
             word = SWITCH_WORDS.get(word, word)
         if self.is_switch or word in self.words:
             return word
+        if self.separator == _NEVER_TYPED:
+            return text.split(self.separator)
         if self.is_list:
             return [item.strip() for item in text.split(",") if item.strip()]
         if self.types & {dict, Mapping}:
@@ -134,6 +142,7 @@ def _option(name: str, field: FieldInfo) -> Option:
         secret=extra.get("secret", False),
         types=frozenset(kind for kind in alternatives if not isinstance(kind, str)),
         words=tuple(word for word in alternatives if isinstance(word, str)),
+        separator=extra.get("separator", ","),
     )
 
 

@@ -31,7 +31,8 @@ class Sampler:
         self._window = max(params.repeat_window, params.dry_window)
         self._argmax = params.greedy and not self._window
         # The chain sees only the leading tokens, unless a sampler before top-k needs the others.
-        self._top_k = 0 if self._window or params.top_n_sigma > 0 else params.top_k
+        self._top_k = params.top_k if params.chain[:1] == ("top_k",) else 0
+        self._learns = self._window > 0 or params.adaptive
         self._chain = SamplerChain(vocabulary, params)
         for token in prompt[max(0, len(prompt) - self._window) :]:
             self._chain.accept(token)
@@ -53,7 +54,7 @@ class Sampler:
         return self._chain.sample(tokens, scores[tokens])
 
     def accept(self, token: int) -> None:
-        if self._window:
+        if self._learns:
             self._chain.accept(token)
 
     def _with_bias(self, logits: Logits) -> Logits:

@@ -2,11 +2,12 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from speculative.errors import InputError
+from speculative.sampler_order import BY_LETTER, DEFAULT_ORDER, read_order, split_names
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +17,7 @@ _LONGEST_WINDOW = 1 << 20
 _GREEDY_TEMPERATURE = 1e-6
 # Far beyond any useful value, and far within what f32 logits can take.
 _LARGE = 1e6
+_MOST_SAMPLERS = 32
 
 _RANGES = {
     "temperature": (-_LARGE, _LARGE),
@@ -33,10 +35,17 @@ _RANGES = {
     "dry_base": (0, _LARGE),
     "dry_allowed_length": (0, _LONGEST_WINDOW),
     "dry_penalty_last_n": (-1, math.inf),
+    "dynatemp_range": (-_LARGE, _LARGE),
+    "dynatemp_exponent": (0, _LARGE),
+    "mirostat": (0, 2),
+    "mirostat_tau": (-_LARGE, _LARGE),
+    "mirostat_eta": (-_LARGE, _LARGE),
+    "adaptive_target": (-_LARGE, _LARGE),
+    "adaptive_decay": (-_LARGE, _LARGE),
 }
 
 # Keys under `general.sampling.` in a GGUF file.
-_RECOMMENDED: dict[str, tuple[str, type[int] | type[float]]] = {
+_RECOMMENDED: dict[str, tuple[str, Callable[[str], Any]]] = {
     "temp": ("temperature", float),
     "top_k": ("top_k", int),
     "top_p": ("top_p", float),
@@ -45,6 +54,10 @@ _RECOMMENDED: dict[str, tuple[str, type[int] | type[float]]] = {
     "xtc_threshold": ("xtc_threshold", float),
     "penalty_last_n": ("repeat_last_n", int),
     "penalty_repeat": ("repeat_penalty", float),
+    "mirostat": ("mirostat", int),
+    "mirostat_tau": ("mirostat_tau", float),
+    "mirostat_eta": ("mirostat_eta", float),
+    "sequence": ("samplers", lambda text: read_order(split_names(text))[0] or DEFAULT_ORDER),
 }
 
 
@@ -68,6 +81,18 @@ class SamplingParams:
     dry_base: float = 1.75
     dry_allowed_length: int = 2
     dry_penalty_last_n: int = 64
+    dry_sequence_breakers: tuple[str, ...] = ("\n", ":", '"', "*")
+    dynatemp_range: float = 0.0
+    dynatemp_exponent: float = 1.0
+    # The chain, in order. A sampler that is not named has no effect, whatever its values.
+    samplers: tuple[str, ...] = DEFAULT_ORDER
+    min_keep: int = 0
+    adaptive_target: float = -1.0
+    adaptive_decay: float = 0.9
+    # Version 1 or 2 takes the place of every sampler but a fixed temperature.
+    mirostat: int = 0
+    mirostat_tau: float = 5.0
+    mirostat_eta: float = 0.1
     # Minus infinity bans a token.
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     # None or -1 is a random one.
@@ -81,16 +106,41 @@ class SamplingParams:
         for token, bias in self.logit_bias.items():
             if not bias <= _LARGE:
                 raise InputError(f"logit_bias must be at most {_LARGE:g}, not {bias} (token {token}).")
+        if len(self.samplers) > _MOST_SAMPLERS or not set(self.samplers) <= set(BY_LETTER.values()):
+            raise InputError(f"samplers must be at most {_MOST_SAMPLERS} of {', '.join(BY_LETTER.values())}.")
+
+    @property
+    def chain(self) -> tuple[str, ...]:
+        """The samplers that have an effect, in order, up to the one that draws."""
+        if self.mirostat:
+            return ("temperature",)
+        penalty = self.repeat_penalty != 1 or self.presence_penalty or self.frequency_penalty
+        active = {
+            "penalties": penalty and self.repeat_last_n,
+            "dry": self.dry_multiplier and self.dry_penalty_last_n,
+            "top_n_sigma": self.top_n_sigma > 0,
+            "top_k": self.top_k > 0,
+            "typ_p": self.typical_p < 1,
+            "top_p": self.top_p < 1,
+            "min_p": self.min_p > 0,
+            "xtc": self.xtc_probability > 0,
+            "temperature": True,
+        }
+        return tuple(name for name in self.samplers if active.get(name))
+
+    @property
+    def adaptive(self) -> bool:
+        """Whether adaptive-p draws the token."""
+        return "adaptive_p" in self.samplers and not self.mirostat
 
     @property
     def greedy(self) -> bool:
-        return self.temperature < _GREEDY_TEMPERATURE
+        spread = 0 if self.mirostat else max(self.dynatemp_range, 0)
+        return self.temperature + spread < _GREEDY_TEMPERATURE and "temperature" in self.chain
 
     @property
     def penalises(self) -> bool:
-        return bool(
-            self.repeat_last_n and (self.repeat_penalty != 1 or self.presence_penalty or self.frequency_penalty)
-        )
+        return "penalties" in self.chain
 
     @property
     def repeat_window(self) -> int:
@@ -98,7 +148,7 @@ class SamplingParams:
 
     @property
     def dry_window(self) -> int:
-        return _window(self.dry_penalty_last_n) if self.dry_multiplier else 0
+        return _window(self.dry_penalty_last_n) if "dry" in self.chain else 0
 
 
 def recommended_sampling(metadata: Mapping[str, str]) -> SamplingParams:

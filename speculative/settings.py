@@ -1,17 +1,21 @@
 """The library's settings. It reads them from the environment itself, so it needs no server."""
 
 import re
-from dataclasses import fields, replace
-from typing import Annotated, Any
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
 
-from pydantic import AfterValidator, ValidationInfo, field_validator
+from pydantic import ValidationInfo, field_validator
 
 from speculative.drafters.settings import SpeculationSettings
 from speculative.fit.settings import ContextSettings, DeviceSettings, DraftModelSettings, ModelSettings, RopeSettings
 from speculative.options import Settings, setting
+from speculative.sampler_order import BY_LETTER, DEFAULT_ORDER, read_order, split_names
 from speculative.sampling_params import SamplingParams
 
 _BIAS = re.compile(r"(\d+)([+-](?:inf|\d*\.?\d+))")
+_ESCAPE = re.compile(r"""\\([nrt'"\\])""")
+_ESCAPED = {"n": "\n", "r": "\r", "t": "\t"}
 
 
 def _bias(text: str) -> tuple[int, float]:
@@ -20,9 +24,34 @@ def _bias(text: str) -> tuple[int, float]:
     return int(match[1]), float(match[2])
 
 
-def _check_bias(text: str) -> str:
-    SamplingParams(logit_bias=dict([_bias(text)]))
-    return text
+def _order(words: Iterable[str]) -> tuple[str, ...]:
+    order, unknown = read_order(words)
+    if unknown:
+        known = ", ".join(f"{name} ({letter})" for letter, name in BY_LETTER.items())
+        raise ValueError(f"{unknown[0]!r} is no sampler: they are {known}")
+    return order
+
+
+def _breakers(typed: Iterable[str]) -> tuple[str, ...]:
+    """`none` clears those before it."""
+    breakers: list[str] = []
+    for text in typed:
+        breakers = [] if text == "none" else [*breakers, _ESCAPE.sub(lambda m: _ESCAPED.get(m[1], m[1]), text)]
+    return tuple(breakers)
+
+
+def _as_params(name: str, value: Any) -> dict[str, Any]:
+    """A setting, as fields of `SamplingParams`."""
+    match name:
+        case "logit_bias":
+            return {name: dict(map(_bias, value))}
+        case "dry_sequence_breaker":
+            return {"dry_sequence_breakers": _breakers(value)}
+        case "samplers":
+            return {name: _order(split_names(value))}
+        case "sampler_seq":
+            return {} if value is None else {"samplers": _order(value)}
+    return {name: value}
 
 
 def _sampling(name: str, help: str, *flags: str) -> Any:
@@ -48,22 +77,37 @@ class SamplingSettings(Settings):
     dry_base: float = _sampling("dry_base", "How fast DRY's penalty grows with a run's length")
     dry_allowed_length: int = _sampling("dry_allowed_length", "The longest run that DRY lets pass")
     dry_penalty_last_n: int = _sampling("dry_penalty_last_n", "Tokens that DRY looks back. -1: all")
-    logit_bias: tuple[Annotated[str, AfterValidator(_check_bias)], ...] = setting(
+    dry_sequence_breaker: tuple[str, ...] = setting(
+        ("\\n", ":", '"', "*"), "A text at which DRY ends a run, one for each flag. none: no such text", verbatim=True
+    )
+    dynatemp_range: float = _sampling("dynatemp_range", "How far the temperature moves with the entropy. 0: off")
+    dynatemp_exponent: float = _sampling("dynatemp_exponent", "The power of that entropy", "--dynatemp-exp")
+    samplers: str = setting(";".join(DEFAULT_ORDER), "The samplers to use, in order. There is also adaptive_p")
+    sampler_seq: str | None = setting(None, "The same as letters: edskypmxt, and a", flags=("--sampling-seq",))
+    adaptive_target: float = _sampling("adaptive_target", "The probability that adaptive_p aims at. -1: off")
+    adaptive_decay: float = _sampling("adaptive_decay", "How slowly it forgets earlier tokens")
+    mirostat: int = _sampling("mirostat", "1 or 2: that Mirostat, in place of every sampler but the temperature")
+    mirostat_tau: float = _sampling("mirostat_tau", "The entropy that Mirostat aims at", "--mirostat-ent")
+    mirostat_eta: float = _sampling("mirostat_eta", "How fast it learns", "--mirostat-lr")
+    logit_bias: tuple[str, ...] = setting(
         (), "A token id and a signed bias, such as 15043+1 or 15043-inf", flags=("-l",)
     )
     seed: int = setting(-1, "Seed of every request. -1: a random one each", flags=("-s",), ge=-1, lt=2**32)
     ignore_eos: bool = setting(False, "Never end a reply before its limit")
 
-    @field_validator(*(field.name for field in fields(SamplingParams) if field.name != "logit_bias"))
+    @field_validator("*")
     @classmethod
-    def _in_range(cls, value: Any, info: ValidationInfo) -> Any:
-        SamplingParams(**{str(info.field_name): value})
+    def _valid(cls, value: Any, info: ValidationInfo) -> Any:
+        if info.field_name in SamplingSettings.model_fields:
+            SamplingParams(**_as_params(str(info.field_name), value))
         return value
 
     def sampling_over(self, recommended: SamplingParams) -> SamplingParams:
         """`recommended`, with each of these settings that was really given."""
-        given = {name: getattr(self, name) for name in self.model_fields_set & SamplingSettings.model_fields.keys()}
-        return replace(recommended, **{**given, "logit_bias": dict(map(_bias, self.logit_bias))})
+        for name in SamplingSettings.model_fields:
+            if name in self.model_fields_set:
+                recommended = replace(recommended, **_as_params(name, getattr(self, name)))
+        return recommended
 
 
 class EngineSettings(

@@ -6,11 +6,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
+from pydantic import BaseModel, ConfigDict, Field, Json, StrictBool, StrictInt
 
 from server.errors import RequestError
 from server.logs import warn_once
 from server.request import OutputFormat
+from speculative.sampler_order import read_order
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +29,8 @@ Biases = Annotated[dict[str, Bias], Field(fail_fast=True)] | Items[tuple[StrictI
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _THINKING_PARTS = {"thinking", "reasoning", "redacted_thinking"}
 _TOKEN_ID = re.compile(r"\s*-?[0-9]{1,20}\s*")
+# Enough for `SamplingParams` to see that there are too many.
+_MOST_SAMPLER_WORDS = 256
 _RANDOM_SEEDS = (-1, 2**32 - 1)
 
 
@@ -56,6 +59,16 @@ class SamplingFields(Body):
     dry_base: float | None = None
     dry_allowed_length: Int32 | None = None
     dry_penalty_last_n: Int32 | None = None
+    dry_sequence_breakers: Items[str] | Json[Items[str]] | None = None
+    dynatemp_range: float | None = None
+    dynatemp_exponent: float | None = None
+    samplers: Items[str] | str | None = Field(None, description="The samplers in order: a list of names, or letters.")
+    min_keep: int | None = None
+    adaptive_target: float | None = None
+    adaptive_decay: float | None = None
+    mirostat: int | None = None
+    mirostat_tau: float | None = None
+    mirostat_eta: float | None = None
     seed: int | None = Field(None, description="-1 is random. Choice i uses seed + i.")
     ignore_eos: bool | None = None
     logit_bias: Biases | None = Field(
@@ -68,6 +81,13 @@ class SamplingFields(Body):
         if self.seed is not None:
             # Clients send 64-bit seeds, and llama.cpp takes 32 bits.
             chosen["seed"] = None if self.seed in _RANDOM_SEEDS else self.seed % (2**32 - 1)
+        if self.dry_sequence_breakers is not None:
+            chosen["dry_sequence_breakers"] = tuple(self.dry_sequence_breakers)
+        if self.samplers is not None:
+            chosen["samplers"], unknown = read_order(self.samplers[:_MOST_SAMPLER_WORDS])
+            if unknown:
+                # Front ends go on naming samplers that llama.cpp has dropped.
+                warn_once(logger, "`samplers` names a sampler that does not exist here. It is left out")
         if self.logit_bias is not None:
             chosen["logit_bias"] = {
                 key: float("-inf") if bias is False else bias for key, bias in _pairs(self.logit_bias)

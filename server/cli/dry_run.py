@@ -44,7 +44,7 @@ def _plan(settings: ServerSettings) -> list[str]:
 def _recommended(settings: ServerSettings) -> dict[str, Any]:
     metadata = read_header(settings.model).metadata if settings.model else {}
     params = recommended_sampling(
-        {key: f"{value:g}" for key, value in metadata.items() if isinstance(value, int | float)}
+        {key: f"{value:g}" if isinstance(value, int | float) else str(value) for key, value in metadata.items()}
     )
     return {name: value for name, value in asdict(params).items() if value != getattr(SamplingParams(), name)}
 

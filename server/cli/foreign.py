@@ -100,7 +100,6 @@ _CHANGE_NOTHING = _rows(
     "--video-ffmpeg-dir V @VIDEO_FFMPEG_DIR",
     "--media-path V",
     "--media-allow-private-urls @MEDIA_ALLOW_PRIVATE_URLS",
-    "--mirostat-lr --mirostat-ent --dynatemp-exp --adaptive-decay V",
     "--pooling V @POOLING",
     "--embd-normalize V",
     "--lora-init-without-apply",
@@ -116,15 +115,6 @@ FOREIGN_FLAGS = (
     *_rows("embeddings and reranking", "--embedding --embeddings @EMBEDDINGS", "--rerank --reranking @RERANKING"),
     *_rows("adapters and control vectors", "--lora --lora-scaled --control-vector --control-vector-scaled V"),
     *_rows("context shift", "--context-shift @CONTEXT_SHIFT"),
-    *_rows(
-        "other samplers and sampler orders",
-        "--mirostat V =0",
-        "--dynatemp-range V =0",
-        "--adaptive-target V =-1",
-        "--dry-sequence-breaker V",
-        "--samplers V =penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperature",
-        "--sampler-seq --sampling-seq V =edskypmxt",
-    ),
     *_rows(
         "a grammar or stop string for all requests",
         "--grammar --grammar-file --json-schema -j --json-schema-file -jf V",

@@ -21,6 +21,7 @@ _RIVALS = (
     {"chat_template", "chat_template_file"},
     {"cpu_moe", "n_cpu_moe"},
     {"rope_scale", "rope_freq_scale"},
+    {"samplers", "sampler_seq"},
     {"load_mode", "mmap"},
     {"load_mode", "mlock"},
 )
@@ -146,7 +147,7 @@ def read_flags(
                 findings.mistakes.append(f"{flag} needs a value")
                 continue
             if option.is_list and option.name in given:
-                value = f"{given[option.name].text},{value}"
+                value = given[option.name].text + option.separator + value
             given[option.name] = Given(value, flag)
         elif entry := foreign.get(flag):
             values = [value] if value is not None else [next_value() or "" for _ in range(entry.arity)]

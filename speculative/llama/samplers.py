@@ -1,8 +1,8 @@
-"""llama.cpp's native sampler chain, in llama-server's order."""
+"""llama.cpp's native sampler chain."""
 
 import ctypes
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import llama_cpp
@@ -15,7 +15,10 @@ from speculative.llama.vocabulary import Vocabulary
 from speculative.sampling_params import SamplingParams
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
-_DRY_BREAKERS = (b"\n", b":", b'"', b"*")
+# llama.cpp reads no more of them.
+_MOST_BREAKERS = 64
+# The tokens from which Mirostat 1 estimates how steeply the probabilities fall.
+_MIROSTAT_TOKENS = 100
 # llama.cpp reads this seed as "choose one at random".
 _RANDOM_SEED = 0xFFFFFFFF
 
@@ -47,23 +50,39 @@ class SamplerChain:
 
 def _samplers(vocabulary: Vocabulary, p: SamplingParams) -> Iterator[Any]:
     seed = _RANDOM_SEED if p.seed in (None, -1) else (p.seed or 0) % _RANDOM_SEED
-    if p.penalises:
-        yield llama_cpp.llama_sampler_init_penalties(
+    keep = min(max(p.min_keep, 1), vocabulary.size)
+    spread = 0 if p.mirostat else p.dynatemp_range
+    makers: dict[str, Callable[[], Any]] = {
+        "penalties": lambda: llama_cpp.llama_sampler_init_penalties(
             vocabulary.size, p.repeat_window, p.repeat_penalty, p.frequency_penalty, p.presence_penalty
-        )
-    if p.dry_multiplier:
-        breakers: Any = (ctypes.c_char_p * len(_DRY_BREAKERS))(*_DRY_BREAKERS)
-        yield llama_cpp.llama_sampler_init_dry(
-            vocabulary.handle, p.dry_multiplier, p.dry_base, p.dry_allowed_length, p.dry_window, breakers, len(breakers)
-        )
+        ),
+        "dry": lambda: _dry(vocabulary, p),
+        "top_n_sigma": lambda: llama_cpp.llama_sampler_init_top_n_sigma(p.top_n_sigma),
+        "top_k": lambda: llama_cpp.llama_sampler_init_top_k(min(p.top_k, vocabulary.size)),
+        "typ_p": lambda: llama_cpp.llama_sampler_init_typical(p.typical_p, keep),
+        "top_p": lambda: llama_cpp.llama_sampler_init_top_p(p.top_p, keep),
+        "min_p": lambda: llama_cpp.llama_sampler_init_min_p(p.min_p, keep),
+        "xtc": lambda: llama_cpp.llama_sampler_init_xtc(p.xtc_probability, p.xtc_threshold, keep, seed),
+        "temperature": lambda: llama_cpp.llama_sampler_init_temp_ext(p.temperature, spread, p.dynatemp_exponent),
+    }
+    yield from (makers[name]() for name in p.chain if not p.greedy or name in ("penalties", "dry"))
     if p.greedy:
         yield llama_cpp.llama_sampler_init_greedy()
-        return
-    yield llama_cpp.llama_sampler_init_top_n_sigma(p.top_n_sigma)
-    yield llama_cpp.llama_sampler_init_top_k(min(max(p.top_k, 0), vocabulary.size))
-    yield llama_cpp.llama_sampler_init_typical(p.typical_p, 1)
-    yield llama_cpp.llama_sampler_init_top_p(p.top_p, 1)
-    yield llama_cpp.llama_sampler_init_min_p(p.min_p, 1)
-    yield llama_cpp.llama_sampler_init_xtc(p.xtc_probability, p.xtc_threshold, 1, seed)
-    yield llama_cpp.llama_sampler_init_temp(p.temperature)
-    yield llama_cpp.llama_sampler_init_dist(seed)
+    elif p.mirostat == 1:
+        yield llama_cpp.llama_sampler_init_mirostat(
+            vocabulary.size, seed, p.mirostat_tau, p.mirostat_eta, _MIROSTAT_TOKENS
+        )
+    elif p.mirostat:
+        yield llama_cpp.llama_sampler_init_mirostat_v2(seed, p.mirostat_tau, p.mirostat_eta)
+    elif p.adaptive:
+        yield llama_cpp.llama_sampler_init_adaptive_p(p.adaptive_target, p.adaptive_decay, seed)
+    else:
+        yield llama_cpp.llama_sampler_init_dist(seed)
+
+
+def _dry(vocabulary: Vocabulary, p: SamplingParams) -> Any:
+    texts = [text.encode(errors="replace") for text in dict.fromkeys(p.dry_sequence_breakers) if text][:_MOST_BREAKERS]
+    breakers: Any = (ctypes.c_char_p * len(texts))(*texts)
+    return llama_cpp.llama_sampler_init_dry(
+        vocabulary.handle, p.dry_multiplier, p.dry_base, p.dry_allowed_length, p.dry_window, breakers, len(texts)
+    )

@@ -105,12 +105,18 @@ def test_drafts_longer_than_a_micro_batch_survive_a_window_that_moves_on(models)
 
 @pytest.mark.parametrize("target", ["llama", "qwen35"])
 @pytest.mark.parametrize(
-    "penalties",
-    [{}, {"repeat_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.5}, {"dry_multiplier": 2.0}],
+    "stateful",
+    [
+        {},
+        {"repeat_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.5},
+        {"dry_multiplier": 2.0},
+        {"mirostat": 2},
+        {"samplers": ("temperature", "adaptive_p"), "adaptive_target": 0.3},
+    ],
 )
-def test_a_seeded_run_is_the_same_with_drafts_on_and_off(models, target, penalties):
+def test_a_seeded_run_is_the_same_with_drafts_on_and_off(models, target, stateful):
     path, prompt = models / f"{target}.gguf", random_prompt(40)
-    params = SamplingParams(temperature=1.5, min_p=0, seed=7, ignore_eos=True, **penalties)
+    params = SamplingParams(temperature=1.5, min_p=0, seed=7, ignore_eos=True, **stateful)
     without = load(path, spec_type="none")
     expected = complete(without, prompt, 150, params)
     engine = with_drafters(path, erratic_oracle([prompt + expected], 9), n_rs_seq=3)

@@ -4,10 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from speculative import InputError, Sampler, SamplingParams, SpeculativeError, Vocabulary
 from speculative.drafters.base import Drafter, Guess
 from speculative.llama.samplers import SamplerChain
+from speculative.sampler_order import BY_LETTER, DEFAULT_ORDER
 from speculative.sampling_params import recommended_sampling
 from speculative.target import Span
 from tests.support.drafters import with_drafters
@@ -45,6 +48,14 @@ def draws(vocabulary, logits, count=300, **params):
         ({"min_p": 0.6}, "ab"),
         ({"logit_bias": {97: -math.inf, 99: -1e300}}, "bd"),
         ({"logit_bias": {100: 100}}, "d"),
+        ({"top_p": 0, "min_keep": 3}, "abc"),
+        ({"min_p": 0.6, "temperature": 0.3}, "ab"),
+        ({"min_p": 0.6, "temperature": 0.3, "samplers": ("temperature", "min_p")}, "a"),
+        ({"top_k": 1, "temperature": 0, "samplers": ("min_p",)}, "abcd"),
+        ({"temperature": 0, "top_k": 2, "dynatemp_range": 1}, "ab"),
+        ({"top_k": 1, "mirostat": 1}, "abcd"),
+        ({"top_k": 1, "mirostat": 2, "mirostat_tau": 1, "mirostat_eta": 0}, "ab"),
+        ({"temperature": 0, "mirostat": 2, "dynatemp_range": 1}, "a"),
     ],
 )
 def test_each_setting_leaves_the_tokens_it_should(vocabulary, params, expected):
@@ -70,6 +81,51 @@ def test_penalties_count_the_prompt_and_the_accepted_tokens(vocabulary, params, 
     assert chr(sampler.sample(row(a=5, b=4))) == expected
 
 
+@pytest.mark.parametrize(("breakers", "expected"), [((), "b"), (("y",), "a"), (("", "q", "q"), "b")])
+def test_a_breaker_ends_the_run_that_dry_penalises(vocabulary, breakers, expected):
+    params = replace(GREEDY, dry_multiplier=5, dry_sequence_breakers=breakers)
+    assert chr(Sampler(vocabulary, params, prompt=list(b"xyza-xyz")).sample(row(a=5, b=4))) == expected
+
+
+@pytest.mark.parametrize("target", [0.15, 0.3])
+def test_adaptive_p_holds_the_mean_probability_at_its_target(vocabulary, target):
+    chances = {"a": 0.4, "b": 0.3, "c": 0.2, "d": 0.1}
+    params = replace(UNTRUNCATED, min_p=0.01, samplers=("min_p", "adaptive_p"), adaptive_target=target)
+    sampler, logits = Sampler(vocabulary, params), row(**{letter: math.log(p) for letter, p in chances.items()})
+    drawn = []
+    for _ in range(3000):
+        sampler.accept(token := sampler.sample(logits))
+        drawn.append(chances[chr(token)])
+    assert np.mean(drawn) == pytest.approx(target, abs=0.04)
+
+
+EXTREMES = st.sampled_from([0, 1e-30, 1e-7, 0.5, 1, 1e6])
+SIGNED = EXTREMES | EXTREMES.map(lambda value: -value)
+SHARES = st.sampled_from([0, 1e-30, 0.3, 1])
+ANY_PARAMS = st.fixed_dictionaries(
+    {"samplers": st.lists(st.sampled_from(list(BY_LETTER.values())), max_size=12).map(tuple)},
+    optional={
+        **dict.fromkeys(("temperature", "dynatemp_range", "top_n_sigma", "presence_penalty"), SIGNED),
+        **dict.fromkeys(("mirostat_tau", "mirostat_eta", "adaptive_target", "adaptive_decay"), SIGNED),
+        **dict.fromkeys(("dynatemp_exponent", "dry_multiplier", "dry_base"), EXTREMES),
+        **dict.fromkeys(("top_p", "min_p", "typical_p", "xtc_probability", "xtc_threshold"), SHARES),
+        **dict.fromkeys(("top_k", "min_keep"), st.sampled_from([-1, 0, 1, 3, 10**20])),
+        "mirostat": st.integers(0, 2),
+        "dry_sequence_breakers": st.lists(st.text("a\0é🦊\ud800", max_size=50), max_size=3).map(tuple),
+    },
+)
+
+
+@settings(max_examples=300)
+@given(ANY_PARAMS, st.sampled_from([1, 2, 260]))
+def test_any_chain_picks_an_allowed_token(vocabulary, params, allowed):
+    sampler, rng = Sampler(vocabulary, SamplingParams(seed=0, **params), [0, 1] * 20), np.random.default_rng(0)
+    for spread in (0, 1, 30) * 3:
+        token = sampler.sample(rng.normal(0, spread, 260).astype(np.float32), np.arange(260) < allowed)
+        assert 0 <= token < allowed
+        sampler.accept(token)
+
+
 def test_a_mask_overrules_a_ban_that_would_leave_nothing(vocabulary):
     sampler, logits = Sampler(vocabulary, replace(GREEDY, ignore_eos=True)), row(a=1, b=0)
     logits[vocabulary.eos] = 9
@@ -78,8 +134,10 @@ def test_a_mask_overrules_a_ban_that_would_leave_nothing(vocabulary):
     assert [sampler.sample(logits, mask) for mask in (None, only(98), only(vocabulary.eos))] == [97, 98, vocabulary.eos]
 
 
-def test_handing_the_chain_only_the_leaders_changes_no_draw(smollm):
-    vocabulary, params, rng = Vocabulary.load(smollm), SamplingParams(seed=3, min_p=0), np.random.default_rng(0)
+@pytest.mark.parametrize("order", [DEFAULT_ORDER, ("top_p", "top_k"), ("temperature",)])
+def test_handing_the_chain_only_the_leaders_changes_no_draw(smollm, order):
+    vocabulary, rng = Vocabulary.load(smollm), np.random.default_rng(0)
+    params = SamplingParams(seed=3, min_p=0, top_p=0.5, samplers=order)
     sampler, chain = Sampler(vocabulary, params), SamplerChain(vocabulary, params)
     for logits in rng.normal(0, 2, (50, vocabulary.size)).astype(np.float32):
         assert sampler.sample(logits) == chain.sample(np.arange(vocabulary.size), logits)
@@ -105,6 +163,8 @@ def test_what_would_abort_llama_cpp_is_an_error(vocabulary):
 def test_a_models_recommended_values_replace_the_defaults_unless_they_are_wrong():
     metadata = {"general.sampling.temp": "0.600000", "general.sampling.top_k": "20", "general.sampling.top_p": "7"}
     assert recommended_sampling(metadata) == SamplingParams(temperature=0.6, top_k=20)
+    metadata = {"general.sampling.sequence": "top_k;infill;temp", "general.sampling.mirostat": "2"}
+    assert recommended_sampling(metadata) == SamplingParams(samplers=("top_k", "temperature"), mirostat=2)
 
 
 class Fixed(Drafter):

@@ -145,6 +145,13 @@ def test_sampling_holds_only_what_was_set():
     assert 0 <= translate(seed=2**62).sampling["seed"] < 2**32 - 1
 
 
+@pytest.mark.parametrize("samplers", [["top_k", "tfs_z", "Temp"], "kft"])
+@pytest.mark.parametrize("breakers", [["\n", ","], '["\\n", ","]'])
+def test_sampler_lists_are_read_as_front_ends_send_them(samplers, breakers):
+    sampling = translate(samplers=samplers, dry_sequence_breakers=breakers).sampling
+    assert sampling == {"samplers": ("top_k", "temperature"), "dry_sequence_breakers": ("\n", ",")}
+
+
 def test_the_newer_name_for_the_token_limit_wins():
     assert translate(max_tokens=5, max_completion_tokens=7).max_tokens == 7
     assert translate(max_tokens=-1).max_tokens is None

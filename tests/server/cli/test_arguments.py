@@ -11,7 +11,8 @@ from server.cli.arguments import parse, read
 from server.cli.errors import UsageError
 from server.cli.foreign import FOREIGN_FLAGS
 from server.settings import ServerSettings
-from speculative import EngineSettings
+from speculative import EngineSettings, SamplingParams
+from speculative.settings import SamplingSettings
 
 
 @pytest.fixture(autouse=True)
@@ -86,6 +87,29 @@ def test_flags_are_read_as_they_are_meant(line, expected):
     assert {name: getattr(settings, name) for name in expected} == expected
 
 
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (["--samplers", "Top-K; temp,nucleus;"], {"samplers": ("top_k", "temperature", "top_p")}),
+        (["--sampling-seq", "mta"], {"samplers": ("min_p", "temperature", "adaptive_p")}),
+        (["--mirostat", "2", "--mirostat-ent", "3"], {"mirostat": 2, "mirostat_tau": 3}),
+        (["--mirostat-lr", "0.5", "--dynatemp-exp", "2"], {"mirostat_eta": 0.5, "dynatemp_exponent": 2}),
+        (["--dry-sequence-breaker", "none"], {"dry_sequence_breakers": ()}),
+        (
+            [word for text in (", ", "\\n", "\n\n", "é") for word in ("--dry-sequence-breaker", text)],
+            {"dry_sequence_breakers": (", ", "\n", "\n\n", "é")},
+        ),
+    ],
+)
+def test_sampler_flags_change_only_what_they_name(words, expected):
+    assert invoke(*words).settings.sampling_over(SamplingParams()) == SamplingParams(**expected)
+
+
+def test_the_sampling_defaults_that_help_shows_are_those_that_apply():
+    spelled_out = SamplingSettings(**{option.name: option.default for option in SamplingSettings.options()})
+    assert spelled_out.sampling_over(SamplingParams(top_k=1)) == SamplingParams(seed=-1)
+
+
 def test_a_switchs_env_var_has_a_no_form():
     os.environ.update(LLAMA_ARG_NO_MMAP="1", LLAMA_ARG_KV_OFFLOAD="disabled", LLAMA_ARG_NO_REPACK="false")
     settings = invoke().settings
@@ -94,20 +118,24 @@ def test_a_switchs_env_var_has_a_no_form():
 
 def test_flags_that_change_nothing_share_one_note():
     os.environ.update(LLAMA_ARG_NO_WEBUI="1", LLAMA_ARG_CONTEXT_SHIFT="0")
-    found = invoke(*["--jinja", "--prio", "-1", "--cache_reuse=256", "--mirostat", "0", "--no-webui", "-c", "5"])
+    found = invoke(
+        *["--jinja", "--prio", "-1", "--cache_reuse=256", "--sleep-idle-seconds", "-1", "--no-webui", "-c", "5"]
+    )
     assert found.settings.ctx_size == 5
     assert found.notes == [
-        "Accepted, with no effect here: --jinja, --prio, --cache-reuse, --mirostat, --no-webui, "
+        "Accepted, with no effect here: --jinja, --prio, --cache-reuse, --sleep-idle-seconds, --no-webui, "
         "LLAMA_ARG_NO_WEBUI, LLAMA_ARG_CONTEXT_SHIFT"
     ]
 
 
 def test_every_missing_feature_and_mistake_is_named_at_once():
     os.environ["LLAMA_ARG_EMBEDDINGS"] = "true"
-    message = refusal(*["--mmproj", "m.gguf", "--jinja", "--lora", "a.gguf", "--mirostat", "2", "--ctx-szie", "5"])
+    message = refusal(
+        *["--mmproj", "m.gguf", "--jinja", "--lora", "a.gguf", "--sleep-idle-seconds", "2", "--ctx-szie", "5"]
+    )
     assert message == (
         "unknown flag --ctx-szie (did you mean --ctx-size?); not supported: --mmproj (vision and audio), "
-        "--lora (adapters and control vectors), --mirostat (other samplers and sampler orders), "
+        "--lora (adapters and control vectors), --sleep-idle-seconds (sleeping when idle), "
         "LLAMA_ARG_EMBEDDINGS (embeddings and reranking)"
     )
 
@@ -132,6 +160,9 @@ def test_every_missing_feature_and_mistake_is_named_at_once():
         ("-ot exps", "expected PATTERN=BUFFER"),
         ("-ot (exps=CPU", "not a regular expression"),
         ("-ts 1,-1", "-ts: bad value"),
+        ("--samplers top_k;tfs_z", "'tfs_z' is no sampler"),
+        ("--sampler-seq kz", "'z' is no sampler"),
+        ("--mirostat 3", "mirostat must be between 0 and 2"),
         ("-l 15043", "a signed bias"),
         ("--chat-template-kwargs {a:1}", "expected a JSON object"),
     ],

@@ -88,11 +88,13 @@ LINES = {
     ),
     "creative-writing": (
         "-m {gemma3} -c 2048 --swa-full --temp 1.1 --min-p 0.02 --xtc-probability 0.5 --xtc-threshold 0.15"
-        " --dry-multiplier 0.8 --dry-allowed-length 3 --repeat-last-n 256 --frequency-penalty 0.1 --mirostat 0 -n 64",
+        " --dry-multiplier 0.8 --dry-allowed-length 3 --repeat-last-n 256 --frequency-penalty 0.1 --mirostat 0 -n 64"
+        " --samplers 'min_p;temperature;dry;xtc' --dynatemp-range 0.3 --dry-sequence-breaker , --jinja",
         {
             "context": {"swa_full": True},
             "params": {"xtc_probability": 0.5, "xtc_threshold": 0.15, "dry_multiplier": 0.8, "dry_allowed_length": 3}
-            | {"repeat_last_n": 256, "frequency_penalty": 0.1, "n_predict": 64},
+            | {"repeat_last_n": 256, "frequency_penalty": 0.1, "n_predict": 64, "dynatemp_range": 0.3}
+            | {"samplers": ["min_p", "temperature", "dry", "xtc"], "dry_sequence_breakers": [","]},
         },
     ),
     "a-container-set-by-env-vars": (
