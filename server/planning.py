@@ -107,7 +107,7 @@ class Planner:
             # As in llama-server, a bias for a text applies to each of its tokens.
             tokens = {key: vocabulary.tokenize(key) if isinstance(key, str) else [key] for key in biases}
             asked = {**asked, "logit_bias": {token: bias for key, bias in biases.items() for token in tokens[key]}}
-        return replace(self._defaults, **asked)
+        return replace(self._defaults, **asked).within(self._context)
 
     def _prediction(self, request: GenerationRequest) -> tuple[int, ...]:
         if not (request.prediction and request.drafts):

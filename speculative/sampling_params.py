@@ -18,6 +18,8 @@ _GREEDY_TEMPERATURE = 1e-6
 # Far beyond any useful value, and far within what f32 logits can take.
 _LARGE = 1e6
 _MOST_SAMPLERS = 32
+# Each keeps a history of tokens, and DRY a table of the vocabulary too.
+_ONLY_ONCE = ("penalties", "dry")
 
 _RANGES = {
     "temperature": (-_LARGE, _LARGE),
@@ -108,6 +110,17 @@ class SamplingParams:
                 raise InputError(f"logit_bias must be at most {_LARGE:g}, not {bias} (token {token}).")
         if len(self.samplers) > _MOST_SAMPLERS or not set(self.samplers) <= set(BY_LETTER.values()):
             raise InputError(f"samplers must be at most {_MOST_SAMPLERS} of {', '.join(BY_LETTER.values())}.")
+        for name in _ONLY_ONCE:
+            if self.samplers.count(name) > 1:
+                raise InputError(f"samplers may name {name} only once.")
+
+    def within(self, context: int) -> "SamplingParams":
+        """The same sampling for a text of at most `context` tokens. llama.cpp allocates a whole window at once."""
+        return replace(
+            self,
+            repeat_last_n=min(_window(self.repeat_last_n), context),
+            dry_penalty_last_n=min(_window(self.dry_penalty_last_n), context),
+        )
 
     @property
     def chain(self) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, Json, StrictBool, StrictInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Json, StrictBool, StrictInt
 
 from server.errors import RequestError
 from server.logs import warn_once
@@ -32,6 +32,14 @@ _TOKEN_ID = re.compile(r"\s*-?[0-9]{1,20}\s*")
 # Enough for `SamplingParams` to see that there are too many.
 _MOST_SAMPLER_WORDS = 256
 _RANDOM_SEEDS = (-1, 2**32 - 1)
+_LONGEST_INNER_JSON = 1 << 16
+
+
+def _short(value: Any) -> Any:
+    """JSON inside a string escapes the body's limits on values and depth."""
+    if isinstance(value, str) and len(value) > _LONGEST_INNER_JSON:
+        raise ValueError(f"As a string, it can have at most {_LONGEST_INNER_JSON} characters")
+    return value
 
 
 class Body(BaseModel):
@@ -59,7 +67,7 @@ class SamplingFields(Body):
     dry_base: float | None = None
     dry_allowed_length: Int32 | None = None
     dry_penalty_last_n: Int32 | None = None
-    dry_sequence_breakers: Items[str] | Json[Items[str]] | None = None
+    dry_sequence_breakers: Items[str] | Annotated[Json[Items[str]], BeforeValidator(_short)] | None = None
     dynatemp_range: float | None = None
     dynatemp_exponent: float | None = None
     samplers: Items[str] | str | None = Field(None, description="The samplers in order: a list of names, or letters.")

@@ -99,11 +99,27 @@ def test_adaptive_p_holds_the_mean_probability_at_its_target(vocabulary, target)
     assert np.mean(drawn) == pytest.approx(target, abs=0.04)
 
 
+@pytest.mark.parametrize("name", ["dry", "penalties"])
+def test_a_sampler_with_a_history_cannot_be_repeated(name):
+    with pytest.raises(InputError, match=f"{name} only once"):
+        SamplingParams(samplers=(name, "top_k", name))
+
+
+@pytest.mark.parametrize(("last_n", "window"), [(-1, 512), (10**9, 512), (64, 64), (0, 0)])
+def test_windows_are_no_longer_than_the_context(last_n, window):
+    params = SamplingParams(repeat_penalty=2, repeat_last_n=last_n, dry_multiplier=1, dry_penalty_last_n=last_n)
+    assert params.within(512).repeat_window == params.within(512).dry_window == window
+
+
+def _once_if_costly(names):
+    return tuple(name for at, name in enumerate(names) if name not in ("dry", "penalties") or name not in names[:at])
+
+
 EXTREMES = st.sampled_from([0, 1e-30, 1e-7, 0.5, 1, 1e6])
 SIGNED = EXTREMES | EXTREMES.map(lambda value: -value)
 SHARES = st.sampled_from([0, 1e-30, 0.3, 1])
 ANY_PARAMS = st.fixed_dictionaries(
-    {"samplers": st.lists(st.sampled_from(list(BY_LETTER.values())), max_size=12).map(tuple)},
+    {"samplers": st.lists(st.sampled_from(list(BY_LETTER.values())), max_size=12).map(_once_if_costly)},
     optional={
         **dict.fromkeys(("temperature", "dynatemp_range", "top_n_sigma", "presence_penalty"), SIGNED),
         **dict.fromkeys(("mirostat_tau", "mirostat_eta", "adaptive_target", "adaptive_decay"), SIGNED),

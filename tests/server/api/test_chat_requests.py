@@ -152,6 +152,12 @@ def test_sampler_lists_are_read_as_front_ends_send_them(samplers, breakers):
     assert sampling == {"samplers": ("top_k", "temperature"), "dry_sequence_breakers": ("\n", ",")}
 
 
+def test_a_long_list_inside_a_string_is_refused_unread():
+    with pytest.raises(RequestError) as caught:
+        translate(dry_sequence_breakers=json.dumps(["a"] * 20_000))
+    assert caught.value.param == "dry_sequence_breakers"
+
+
 def test_the_newer_name_for_the_token_limit_wins():
     assert translate(max_tokens=5, max_completion_tokens=7).max_tokens == 7
     assert translate(max_tokens=-1).max_tokens is None
