@@ -7,8 +7,8 @@ import platform
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _M_ARENA_MAX = -8
-# Longer than most tool calls, so that an agent's next turn finds the pages still there.
-QUIET_SECONDS = 10.0
+# Trimming takes about a millisecond, and a page that is needed again costs a fault.
+TRIM_SECONDS = 10.0
 
 
 def share_one_heap() -> None:
@@ -23,13 +23,19 @@ def share_one_heap() -> None:
 
 
 class HeapTrimmer:
-    """Gives free pages back to the system once requests pause. Only the event loop uses it."""
+    """Gives free pages back to the system some time after each request. Only the event loop uses it.
+
+    It does not wait for a pause: under steady load, the holes between saved states would go on growing for hours.
+    """
 
     def __init__(self) -> None:
-        self._timer: asyncio.TimerHandle | None = None
+        self._due = False
 
     def request_ended(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        if _GLIBC:
-            self._timer = asyncio.get_running_loop().call_later(QUIET_SECONDS, _GLIBC.malloc_trim, ctypes.c_size_t(0))
+        if _GLIBC and not self._due:
+            self._due = True
+            asyncio.get_running_loop().call_later(TRIM_SECONDS, self._trim, _GLIBC)
+
+    def _trim(self, glibc: ctypes.CDLL) -> None:
+        self._due = False
+        glibc.malloc_trim(ctypes.c_size_t(0))

@@ -67,7 +67,7 @@ class Guard:
                 await self._with_cors(scope, receive, send_with_id)
             finally:
                 _log_request(scope, time.perf_counter() - started)
-                # Other requests take little memory, and a monitor's would never leave a pause.
+                # Other requests take little memory, and a monitor's never stop.
                 if scope["method"] == "POST":
                     self._heap.request_ended()
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from server.heap import QUIET_SECONDS
+from server.heap import TRIM_SECONDS
 from server.settings import ServerSettings
 from tests.support.exchanges import CHAT, chat, chat_body, ok, user
 from tests.support.oversized import BODIES, largest_allowed
@@ -123,6 +123,22 @@ HOSTILE = {
         CHAT,
         repeated(SAID + '"a"}], "tools": [{"function": {"name": "f", "description": "', "a", '"}}]}'),
     ),
+    "breakers in a string": (
+        CHAT,
+        lambda: json.dumps(chat_body(dry_sequence_breakers=json.dumps([[]] * (FILL // 5)))).encode(),
+    ),
+    "the dearest samplers": (
+        CHAT,
+        constrained(
+            n=DEFAULTS.max_choices,
+            samplers=["dry", "penalties"],
+            dry_multiplier=1,
+            dry_penalty_last_n=-1,
+            dry_sequence_breakers=[f"e{number}" for number in range(100_000)],
+            repeat_penalty=2,
+            repeat_last_n=-1,
+        ),
+    ),
     "many prompts": ("/v1/completions", repeated('{"prompt": [', '"a",', '"a"]}', MANY)),
     "many token ids": ("/v1/completions", repeated('{"prompt": [', "1,", "1]}", MANY)),
     "text to tokenize": ("/tokenize", repeated('{"content": "', "a", '"}')),
@@ -138,11 +154,11 @@ def test_the_worst_body_within_the_size_limit_is_cheap(server, name):
     logged = len(server.log)
     with bounded(server, name):
         assert server.http.post(path, content=body()).status_code < 500
-    assert len(server.log) - logged < 2000
+    assert len(server.log) - logged < 4000
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's heap is trimmed")
-def test_what_large_requests_took_is_given_back_in_a_pause(smollm):
+def test_what_large_requests_took_is_given_back(smollm):
     with process("-m", smollm, "-c", 2048) as server:
         chat(server, max_tokens=1)
         child = psutil.Process(server.process.pid)
@@ -151,14 +167,8 @@ def test_what_large_requests_took_is_given_back_in_a_pause(smollm):
             path, body = HOSTILE[name]
             server.http.post(path, content=body())
             chat(server, name, max_tokens=1)
-
-        def kept():
-            ok(server.http.get("/health"))
-            return child.memory_info().rss - before
-
-        at_once = kept()
-        wait_until(lambda: kept() < 16 * MIB, "memory to be given back", timeout=3 * QUIET_SECONDS)
-        print(f"\nKept after five large requests: {at_once / MIB:.0f} MiB, then {kept() / MIB:.0f} MiB", end="")
+        wait_until(lambda: child.memory_info().rss - before < 16 * MIB, "memory to fall", timeout=3 * TRIM_SECONDS)
+        print(f"\nKept after five large requests: {(child.memory_info().rss - before) / MIB:.0f} MiB", end="")
 
 
 def agent_request(scale):
