@@ -3,34 +3,47 @@
 import os
 import random
 import re
+import shlex
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from statistics import fmean
 
 import psutil
 import pytest
 
+from server.heap import TRIM_SECONDS
 from tests.slow.soak.traffic import PROTOCOLS, STAGES, bad_body, leave, talks
-from tests.support.exchanges import CHAT, ok, text_of, wait_for_load
+from tests.support.exchanges import wait_for_load
 from tests.support.servers import PATIENCE, process, wait_until
 
-REQUESTS = int(os.environ.get("SOAK_REQUESTS", "6000"))
-CLIENTS, ROUNDS, WARM_ROUNDS = 8, 12, 4
+REQUESTS = int(os.environ.get("SOAK_REQUESTS", "10000"))
+CLIENTS, ROUND = 8, 1000
+# What the heap holds stops growing after about 3,000.
+WARM_REQUESTS = 4000
 KEYS = ("one", "two")
 MIB = 1 << 20
-MOST_GROWTH = 8 * MIB
+# Under load, the heap's holes come and go. After a pause they have been given back, and only a leak is left.
+MOST_GROWTH, MOST_GROWTH_IN_A_PAUSE = 4 * MIB, 2 * MIB
 # Each store is small enough to fill during the warm-up. After that, growth is a leak.
 ARGUMENTS = (
     *("-c", 512, "-np", 4, "-kvu", "-ub", 128, "--api-key", ",".join(KEYS)),
     # So small a model gains nothing from drafts, and the priced policy would send few.
     *("--spec-policy", "fixed", "--cache-disk", 32),
     *("--cache-ram", 8, "--responses-store", 1, "--spec-lookup-ram", 4, "--tokenizer-cache", 2**18),
+    *shlex.split(os.environ.get("SOAK_ARGS", "")),
 )
 
 
-def solo_text(server, talk):
-    body = PROTOCOLS[0].body(talk, speculative=False, cache_prompt=False)
-    return text_of(ok(server.http.post(CHAT, json=body)))
+def solo_texts(server, talk):
+    """With no drafts and no cache, by whether the prompt is raw."""
+    return {
+        protocol.raw: protocol.text(
+            server.http.post(protocol.path, json=protocol.body(talk, speculative=False, cache_prompt=False))
+        )
+        for protocol in (PROTOCOLS[0], PROTOCOLS[-1])
+    }
 
 
 def one_request(server, answers, number):
@@ -50,28 +63,39 @@ def one_request(server, answers, number):
         assert server.http.post(protocol.path, json=body, headers={"x-api-key": "wrong"}).status_code == 401
         return "wrong key"
     if dice < 0.40:
-        response = server.http.post(protocol.path, content=bad_body(rng, body), headers=headers)
+        response = server.http.post(protocol.path, content=bad_body(rng, protocol, body), headers=headers)
         assert response.status_code == 400, (number, response.text)
         return "bad input"
     response = server.http.post(protocol.path, json=body, headers=headers)
     assert response.status_code == 200, (number, response.text)
-    assert protocol.text(response) == expected, number
+    assert protocol.text(response) == expected[protocol.raw], number
     return f"answered on {protocol.path}"
 
 
-@pytest.mark.timeout(3600)
+@pytest.mark.timeout(0)
 def test_no_5xx_no_wrong_text_no_stuck_slot_and_flat_memory(models, tmp_path):
+    assert REQUESTS > WARM_REQUESTS, "SOAK_REQUESTS must reach beyond the warm-up"
     with process("-m", models / "qwen35.gguf", *ARGUMENTS, "--cache-dir", tmp_path) as server:
         server.http.headers["x-api-key"] = KEYS[0]
         child = psutil.Process(server.process.pid)
-        answers = [(talk, solo_text(server, talk)) for talk in talks(random.Random(0), 150)]
-        assert len({text for _, text in answers}) > 50
-        files, kinds, resident = child.num_fds(), Counter(), []
-        with ThreadPoolExecutor(CLIENTS) as pool:
-            for first in range(ROUNDS):
-                kinds.update(pool.map(lambda n: one_request(server, answers, n), range(first, REQUESTS, ROUNDS)))
-                wait_for_load(server, 0)
-                resident.append(child.memory_info().rss)
+        answers = [(talk, solo_texts(server, talk)) for talk in talks(random.Random(0), 150)]
+        assert all(len({texts[raw] for _, texts in answers}) > 50 for raw in (False, True))
+        files, kinds = child.num_fds(), Counter()
+
+        def run(numbers):
+            """Resident bytes after each request, and after a pause."""
+            resident = []
+            with ThreadPoolExecutor(CLIENTS) as pool:
+                for first in range(0, len(numbers), ROUND):
+                    for kind in pool.map(lambda n: one_request(server, answers, n), numbers[first : first + ROUND]):
+                        kinds[kind] += 1
+                        resident.append(child.memory_info().rss)
+                    wait_for_load(server, 0)
+            time.sleep(TRIM_SECONDS + 2)
+            return resident, child.memory_info().rss
+
+        warming, paused_before = run(range(WARM_REQUESTS))
+        warm, paused_after = run(range(WARM_REQUESTS, REQUESTS))
         wait_until(lambda: child.num_fds() <= files + CLIENTS + 2, "connections to close", timeout=30)
         metrics = server.http.get("/metrics").text
         server.process.terminate()
@@ -84,6 +108,11 @@ def test_no_5xx_no_wrong_text_no_stuck_slot_and_flat_memory(models, tmp_path):
         *re.findall(r"^\w[\w:]*(?:parkings|cache_hits|rollbacks|requests|accepted_tokens)_total\b.*", metrics, re.M),
         sep="\n",
     )
-    print("Resident MiB after each round:", *(f"{size / MIB:.1f}" for size in resident))
+    resident = warming + warm
+    print(f"Resident MiB in each {ROUND} requests: least, mean, most")
+    for first in range(0, REQUESTS, ROUND):
+        print(f"{first + ROUND:6}", *(f"{of(resident[first : first + ROUND]) / MIB:.1f}" for of in (min, fmean, max)))
+    print(f"Paused: {paused_before / MIB:.1f} after the warm-up, {paused_after / MIB:.1f} at the end")
     assert not re.findall(r".*(?:Traceback|ERROR|CRITICAL| 5\d\d in \d+ ms).*", log)
-    assert max(resident[WARM_ROUNDS:]) - max(resident[:WARM_ROUNDS]) < MOST_GROWTH
+    assert max(warm) - max(warming) < MOST_GROWTH
+    assert paused_after - paused_before < MOST_GROWTH_IN_A_PAUSE

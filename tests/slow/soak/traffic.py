@@ -42,6 +42,12 @@ class Protocol:
     whole_text: Callable
     streamed_text: Callable
     ended: Callable
+    # The field with the prompt. Protocols that have `prompt` get no template, and so other replies.
+    source: str = "messages"
+
+    @property
+    def raw(self):
+        return self.source == "prompt"
 
     def body(self, talk, **extra):
         return {"model": "m", "temperature": 0, **self.fields(talk), **extra}
@@ -71,6 +77,11 @@ def _messages_fields(talk):
     return {"system": talk.system, "messages": talk.messages, "max_tokens": talk.max_tokens, **form}
 
 
+def _raw_fields(talk):
+    prompt = "\n".join([talk.system, *(message["content"] for message in talk.messages)])
+    return {"prompt": prompt, "max_tokens": talk.max_tokens, "json_schema": SCHEMA if talk.constrained else None}
+
+
 PROTOCOLS = [
     Protocol(CHAT, _chat_fields, text_of, deltas, lambda last: last["choices"][0]["finish_reason"]),
     Protocol(
@@ -79,6 +90,7 @@ PROTOCOLS = [
         lambda reply: "".join(part["text"] for item in reply["output"] for part in item["content"]),
         lambda events: (event["delta"] for event in events if event["type"] == "response.output_text.delta"),
         lambda last: last["type"] in ("response.completed", "response.incomplete"),
+        source="input",
     ),
     Protocol(
         "/v1/messages",
@@ -87,21 +99,38 @@ PROTOCOLS = [
         lambda events: (event["delta"]["text"] for event in events if event["type"] == "content_block_delta"),
         lambda last: last["type"] == "message_stop",
     ),
+    Protocol(
+        "/v1/completions",
+        _raw_fields,
+        lambda reply: reply["choices"][0]["text"],
+        lambda events: (choice["text"] for event in events for choice in event["choices"]),
+        lambda last: last["choices"][0]["finish_reason"],
+        source="prompt",
+    ),
+    Protocol(
+        "/completion",
+        _raw_fields,
+        lambda reply: reply["content"],
+        lambda events: (event["content"] for event in events),
+        lambda last: last["stop"],
+        source="prompt",
+    ),
 ]
 
 
-def bad_body(rng, body):
+def bad_body(rng, protocol, body):
     """Bytes that the server must refuse."""
-    history = "input" if "input" in body else "messages"
     data = json.dumps(body).encode()
+    if protocol.raw:
+        sources = [rng.choice([7, [None], [[-1]]]), "overflow " * 800, ["a"] * 9000]
+    else:
+        sources = [rng.choice([7, [7], [{"role": "nobody"}]]), [user("overflow " * 800)], [user("a")] * 9000]
     wrong = [
         {"temperature": float("nan")},
         {"top_p": 9},
         {"logit_bias": {"99999999": 1}},
-        {"tools": 5},
-        {history: rng.choice([7, [7], [{"role": "nobody"}]])},
-        {history: [user("overflow " * 400)]},
-        {history: [user("a")] * 9000},
+        {"stop": 5} if protocol.raw else {"tools": 5},
+        *({protocol.source: source} for source in sources),
     ]
     return rng.choice(
         [
