@@ -24,8 +24,9 @@ CLIENTS, ROUND = 8, 1000
 WARM_REQUESTS = 4000
 KEYS = ("one", "two")
 MIB = 1 << 20
-# Under load, the heap's holes come and go. After a pause they have been given back, and only a leak is left.
-MOST_GROWTH, MOST_GROWTH_IN_A_PAUSE = 4 * MIB, 2 * MIB
+# Under load, about 14 MiB of holes fill between two trims, so the mean wanders by 5 MiB with no trend. After a pause they
+# have been given back, and what is left wanders by 3.
+MOST_GROWTH_UNDER_LOAD, MOST_GROWTH_IN_A_PAUSE = 8 * MIB, 4 * MIB
 # Each store is small enough to fill during the warm-up. After that, growth is a leak.
 ARGUMENTS = (
     *("-c", 512, "-np", 4, "-kvu", "-ub", 128, "--api-key", ",".join(KEYS)),
@@ -114,5 +115,5 @@ def test_no_5xx_no_wrong_text_no_stuck_slot_and_flat_memory(models, tmp_path):
         print(f"{first + ROUND:6}", *(f"{of(resident[first : first + ROUND]) / MIB:.1f}" for of in (min, fmean, max)))
     print(f"Paused: {paused_before / MIB:.1f} after the warm-up, {paused_after / MIB:.1f} at the end")
     assert not re.findall(r".*(?:Traceback|ERROR|CRITICAL| 5\d\d in \d+ ms).*", log)
-    assert max(warm) - max(warming) < MOST_GROWTH
+    assert fmean(warm[-ROUND:]) - fmean(warming[-ROUND:]) < MOST_GROWTH_UNDER_LOAD
     assert paused_after - paused_before < MOST_GROWTH_IN_A_PAUSE
