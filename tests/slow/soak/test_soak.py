@@ -24,8 +24,8 @@ CLIENTS, ROUND = 8, 1000
 WARM_REQUESTS = 4000
 KEYS = ("one", "two")
 MIB = 1 << 20
-# Under load, about 14 MiB of holes fill between two trims, so the mean wanders by 5 MiB with no trend. After a pause they
-# have been given back, and what is left wanders by 3.
+# Under load, about 14 MiB of holes fill between two trims, so the mean wanders by 5 MiB with no trend. After a pause
+# they have been given back, and what is left wanders by 3.
 MOST_GROWTH_UNDER_LOAD, MOST_GROWTH_IN_A_PAUSE = 8 * MIB, 4 * MIB
 # Each store is small enough to fill during the warm-up. After that, growth is a leak.
 ARGUMENTS = (
