@@ -49,8 +49,8 @@ def choose_attention(
 def choose_cache_types(keys: str, values: str, shape: Shape, *, fast_bf16: bool) -> tuple[str, str]:
     """`fast_bf16` is a run on only a CPU with AVX512-BF16, without flash attention.
 
-    There llama.cpp multiplies an f16 cache a row at a time, but a bf16 one with its matrix kernels. A quantised model
-    rounds its activations to 8 bits anyway, so bf16's shorter mantissa costs it nothing that shows.
+    There llama.cpp multiplies bf16 values directly, but must widen f16 ones first. A quantised model rounds its
+    activations to 8 bits anyway, so bf16's shorter mantissa costs it nothing that shows.
     """
     if fast_bf16 and shape.mostly_quantised and keys == values == "auto":
         return "bf16", "bf16"
