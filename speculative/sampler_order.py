@@ -16,6 +16,8 @@ BY_LETTER = {
     "a": "adaptive_p",
 }
 DEFAULT_ORDER = tuple(BY_LETTER[letter] for letter in "edskypmxt")
+# They lower the scores of tokens that came before, and so change even a greedy choice.
+PENALISERS = ("penalties", "dry")
 
 _BY_SPELLING = {
     **{name.replace("_", ""): name for name in BY_LETTER.values()},

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from speculative.errors import InputError
-from speculative.sampler_order import BY_LETTER, DEFAULT_ORDER, read_order, split_names
+from speculative.sampler_order import BY_LETTER, DEFAULT_ORDER, PENALISERS, read_order, split_names
 
 log = logging.getLogger(__name__)
 
@@ -18,8 +18,6 @@ _GREEDY_TEMPERATURE = 1e-6
 # Far beyond any useful value, and far within what f32 logits can take.
 _LARGE = 1e6
 _MOST_SAMPLERS = 32
-# Each keeps a history of tokens, and DRY a table of the vocabulary too.
-_ONLY_ONCE = ("penalties", "dry")
 
 _RANGES = {
     "temperature": (-_LARGE, _LARGE),
@@ -110,7 +108,8 @@ class SamplingParams:
                 raise InputError(f"logit_bias must be at most {_LARGE:g}, not {bias} (token {token}).")
         if len(self.samplers) > _MOST_SAMPLERS or not set(self.samplers) <= set(BY_LETTER.values()):
             raise InputError(f"samplers must be at most {_MOST_SAMPLERS} of {', '.join(BY_LETTER.values())}.")
-        for name in _ONLY_ONCE:
+        # Each keeps a history of tokens, and DRY a table of the vocabulary too.
+        for name in PENALISERS:
             if self.samplers.count(name) > 1:
                 raise InputError(f"samplers may name {name} only once.")
 
@@ -147,9 +146,13 @@ class SamplingParams:
         return "adaptive_p" in self.samplers and not self.mirostat
 
     @property
+    def temperature_spread(self) -> float:
+        """How far the temperature really moves, either way."""
+        return 0 if self.mirostat else max(self.dynatemp_range, 0)
+
+    @property
     def greedy(self) -> bool:
-        spread = 0 if self.mirostat else max(self.dynatemp_range, 0)
-        return self.temperature + spread < _GREEDY_TEMPERATURE and "temperature" in self.chain
+        return self.temperature + self.temperature_spread < _GREEDY_TEMPERATURE and "temperature" in self.chain
 
     @property
     def penalises(self) -> bool:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from speculative.decoder import Logits
 from speculative.errors import EvaluationError
 from speculative.llama.vocabulary import Vocabulary
+from speculative.sampler_order import PENALISERS
 from speculative.sampling_params import SamplingParams
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
@@ -51,7 +52,6 @@ class SamplerChain:
 def _samplers(vocabulary: Vocabulary, p: SamplingParams) -> Iterator[Any]:
     seed = _RANDOM_SEED if p.seed in (None, -1) else (p.seed or 0) % _RANDOM_SEED
     keep = min(max(p.min_keep, 1), vocabulary.size)
-    spread = 0 if p.mirostat else p.dynatemp_range
     makers: dict[str, Callable[[], Any]] = {
         "penalties": lambda: llama_cpp.llama_sampler_init_penalties(
             vocabulary.size, p.repeat_window, p.repeat_penalty, p.frequency_penalty, p.presence_penalty
@@ -63,9 +63,11 @@ def _samplers(vocabulary: Vocabulary, p: SamplingParams) -> Iterator[Any]:
         "top_p": lambda: llama_cpp.llama_sampler_init_top_p(p.top_p, keep),
         "min_p": lambda: llama_cpp.llama_sampler_init_min_p(p.min_p, keep),
         "xtc": lambda: llama_cpp.llama_sampler_init_xtc(p.xtc_probability, p.xtc_threshold, keep, seed),
-        "temperature": lambda: llama_cpp.llama_sampler_init_temp_ext(p.temperature, spread, p.dynatemp_exponent),
+        "temperature": lambda: llama_cpp.llama_sampler_init_temp_ext(
+            p.temperature, p.temperature_spread, p.dynatemp_exponent
+        ),
     }
-    yield from (makers[name]() for name in p.chain if not p.greedy or name in ("penalties", "dry"))
+    yield from (makers[name]() for name in p.chain if not p.greedy or name in PENALISERS)
     if p.greedy:
         yield llama_cpp.llama_sampler_init_greedy()
     elif p.mirostat == 1:
