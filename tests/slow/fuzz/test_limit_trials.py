@@ -154,7 +154,8 @@ def test_the_worst_body_within_the_size_limit_is_cheap(server, name):
     logged = len(server.log)
     with bounded(server, name):
         assert server.http.post(path, content=body()).status_code < 500
-    assert len(server.log) - logged < 4000
+    # Each choice of a request logs a line, and that body asks for the most choices.
+    assert len(server.log) - logged < (4000 if name == "the dearest samplers" else 2000)
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's heap is trimmed")
