@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from server.cache.keys import Fingerprint
 from server.chat import ReplyDecoder
 from server.errors import RequestError
 from server.events import Event, Finished, KeepAlive, Progress, Usage
@@ -61,6 +62,8 @@ class Generation:
         self.choices = choices
         # Each choice's tokens so far. The worker appends, so they may be ahead of the events.
         self.tokens: list[list[int]] = [[] for _ in range(choices)]
+        # What finds the first prompt in the cache.
+        self.fingerprint: Fingerprint
         self.on_cancel: Callable[[], None] | None = None
         # False if the reader wants only the whole reply. Then tokens do not wake the event loop at all.
         self.streamed = True

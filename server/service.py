@@ -13,6 +13,7 @@ from server.request import GenerationRequest
 from server.settings import ServerSettings
 from server.slots import SlotManager
 from server.slots.job import Job
+from server.slots.run import fingerprint
 from server.threads import PreparingThreads
 from speculative import Engine
 
@@ -61,6 +62,7 @@ class Service:
                 self.slots.cancel(job)
 
         generation.on_cancel = cancel_jobs
+        generation.fingerprint = fingerprint(jobs[0])
         self.slots.submit(jobs)
         return generation
 

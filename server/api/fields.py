@@ -122,7 +122,7 @@ class Prediction(Body):
 class EngineFields(SamplingFields):
     """Sampling, and the fields about the cache and drafts that every protocol takes."""
 
-    cache_prompt: bool | None = Field(None, description="false evaluates the whole prompt again.")
+    cache_prompt: bool | None = Field(None, description="false evaluates the whole prompt, and keeps it off the disk.")
     cache_salt: str | None = Field(
         None, description="Requests share cached state only under one salt.", max_length=1024
     )

@@ -1,4 +1,4 @@
-"""`/slots`: what the slots are doing, and saving, restoring or erasing one."""
+"""`/slots`: what the slots are doing, and saving, restoring or erasing one. `/cache`: erasing everything."""
 
 import asyncio
 import logging
@@ -10,10 +10,13 @@ from typing import Any
 from fastapi import APIRouter, Request
 from pydantic import BaseModel
 
+from server.api.erasing import deleted, deleting, erase
 from server.api.exchange import get_service, owner, read_body
 from server.api.openapi import describe
+from server.api.responses.history import history_of
+from server.api.responses.store import AFFINITY
 from server.cache.disk import describe as describe_fault
-from server.cache.format import CacheFileError, read_file, write_file
+from server.cache.format import CacheFileError, is_ours, owner_of, read_file, write_file
 from server.cache.keys import Scope, digest
 from server.errors import RequestError
 from server.service import Service
@@ -46,8 +49,10 @@ async def act_on_slot(http: Request, slot_id: int, action: str = "") -> dict[str
     if action not in ("save", "restore", "erase"):
         raise RequestError("`action` must be save, restore or erase.", param="action")
     if action == "erase":
-        erased = service.slots.when_idle(slot_id, partial(service.slots.actions.erase, owner=who))
-        return {"id_slot": slot_id, "n_erased": await asyncio.wrap_future(erased)}
+        erasing = service.slots.when_idle(slot_id, partial(service.slots.actions.erase, owner=who))
+        length, deletion = await asyncio.wrap_future(erasing)
+        await deleted(deletion)
+        return {"id_slot": slot_id, "n_erased": length}
     if service.settings.slot_save_path is None:
         raise RequestError("Start the server with --slot-save-path to save or restore slots.", code="not_supported")
     name = (await read_body(http, SlotFileBody)).filename
@@ -58,6 +63,22 @@ async def act_on_slot(http: Request, slot_id: int, action: str = "") -> dict[str
     return {"id_slot": slot_id, "filename": name, **counts, "timings": timings}
 
 
+@router.delete("/cache")
+async def purge(http: Request) -> dict[str, bool]:
+    """Erase all that the caller's key has stored: cached state in every tier, slot files and responses."""
+    service, who = get_service(http), digest(owner(http))
+    if AFFINITY in http.scope:
+        raise RequestError(
+            "A cluster cannot be purged: this would reach one replica.", status=501, code="not_supported"
+        )
+    history_of(http).clear()
+    await erase(service, partial(service.slots.actions.purge, who))
+    if folder := service.settings.slot_save_path:
+        with deleting("--slot-save-path"):
+            await asyncio.to_thread(_delete_slot_files, folder, who)
+    return {"deleted": True}
+
+
 def slot_file(folder: Path, who: str, name: str) -> Path:
     """Each owner's files have a folder of their own, which no name can leave."""
     plain = name.isprintable() and name == name.strip() and not set(name) & set('/\\:*?"<>|')
@@ -66,10 +87,22 @@ def slot_file(folder: Path, who: str, name: str) -> Path:
             f"`filename` must be a plain name of at most {_MAX_NAME_BYTES} bytes: no folder, and no leading dot.",
             param="filename",
         )
-    path = (folder / f"key-{who[:32]}" if who else folder) / name
-    if path.is_symlink() or path.is_dir():
-        raise RequestError("`filename` names a link or a folder.", param="filename")
+    path = _own_folder(folder, who) / name
+    if path.is_symlink() or (path.exists() and not path.is_file()):
+        raise RequestError("`filename` names a link, a folder or a special file.", param="filename")
     return path
+
+
+def _own_folder(folder: Path, who: str) -> Path:
+    return folder / f"key-{who[:32]}" if who else folder
+
+
+def _delete_slot_files(folder: Path, who: str) -> None:
+    own = _own_folder(folder, who)
+    for path in own.iterdir() if own.exists() else ():
+        # A damaged file names no owner, and still holds a prompt.
+        if is_ours(path) and owner_of(path) in (who, None):
+            path.unlink(missing_ok=True)
 
 
 async def _save(service: Service, slot_id: int, who: str, path: Path) -> dict[str, int]:
@@ -78,6 +111,9 @@ async def _save(service: Service, slot_id: int, who: str, path: Path) -> dict[st
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         written = await asyncio.to_thread(write_file, path, slots.origin, scope, snapshot)
+    except FileExistsError:
+        message = "`filename` names a file that is not a slot file, which is never replaced. Choose another name."
+        raise RequestError(message, param="filename") from None
     except OSError as error:
         raise RequestError(f"The file cannot be written ({error.strerror}).", status=507) from None
     return {"n_saved": len(snapshot.tokens), "n_written": written}

@@ -14,6 +14,7 @@ from server.cache.format import (
     CacheFileError,
     DamagedFileError,
     Origin,
+    owner_of,
     read_file,
     read_head,
     remove_partial_files,
@@ -33,7 +34,7 @@ MAX_WRITES = 2
 
 
 class DiskCache:
-    """No fault of a file or of the disk reaches the caller: it is logged, and the result is a miss."""
+    """A fault in reading or writing does not reach the caller: it is logged, and the result is a miss."""
 
     def __init__(self, folder: Path, limit: float, origin: Origin, needs_checkpoints: bool, wake: Callable[[], None]):
         """`wake` is called from another thread when a read or a write has ended."""
@@ -51,7 +52,7 @@ class DiskCache:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             remove_partial_files(folder)
-            found = [(path.stat(), path) for path in folder.iterdir() if _OWN_NAME.fullmatch(path.name)]
+            found = [(path.stat(), path) for path in self._own_files()]
         except OSError as error:
             raise LoadError(f"--cache-dir {folder} cannot be used: {error.strerror}") from None
         for stat, path in sorted(found, key=lambda item: item[0].st_mtime):
@@ -97,16 +98,35 @@ class DiskCache:
         self.files.remove(entry)
         self._writer.submit(_delete, entry.state)
 
-    def erase(self, key: Key) -> None:
-        """Forget every earlier stage of a sequence."""
-        for waiting in self.unwritten.prefixes(key):
-            self.unwritten.remove(waiting)
-        for entry in self.files.prefixes(key):
-            self.discard(entry)
+    def erase(self, unwanted: Callable[[Key], bool], owner: str | None = None) -> Future[None]:
+        """Delete those states, and any other file of `owner`, whatever model or process wrote it.
+
+        The result comes when the files are gone, or is the OSError for one that is not.
+        """
+        writes = [future for future, waiting in self._writes.items() if unwanted(waiting.key)]
+        for future in writes:
+            self.unwritten.remove(self._writes[future])
+        # An entry with no tokens is another model's file, of an owner that the index does not know.
+        entries = [entry for entry in self.files if len(entry.key) and unwanted(entry.key)]
+        for entry in entries:
+            self.files.remove(entry)
+
+        def delete() -> None:
+            # The writer is one thread, so those writes have ended.
+            paths = [entry.state for entry in (*entries, *(future.result() for future in writes)) if entry]
+            if owner is not None and self._folder.exists():
+                paths += (path for path in self._own_files() if owner_of(path) == owner)
+            for path in paths:
+                path.unlink(missing_ok=True)
+
+        return self._writer.submit(delete)
 
     def close(self) -> None:
         self._reader.shutdown(wait=False, cancel_futures=True)
         self._writer.shutdown(wait=not self.busy, cancel_futures=self.busy)
+
+    def _own_files(self) -> list[Path]:
+        return [path for path in self._folder.iterdir() if _OWN_NAME.fullmatch(path.name)]
 
     def _index(self, path: Path, size: int) -> None:
         try:

@@ -3,6 +3,7 @@
 Stored files must stay readable: a change of meaning needs a new version, and a reader for the old one.
 """
 
+import errno
 import os
 import struct
 import tempfile
@@ -89,7 +90,10 @@ class Head:
 
 
 def write_file(path: Path, origin: Origin, scope: Scope, snapshot: Snapshot) -> int:
-    """Replace `path` whole or not at all, readable by its owner only. Returns its size."""
+    """Replace `path` whole or not at all, readable by its owner only. Returns its size.
+
+    Raises FileExistsError if something that Forerun did not write has that name.
+    """
     header = _Header(
         identity=dict(origin.identity),
         vocabulary_size=origin.vocabulary_size,
@@ -125,6 +129,23 @@ def read_file(path: Path) -> tuple[Head, Snapshot]:
         return reader.head, reader.snapshot()
 
 
+def is_ours(path: Path) -> bool:
+    """Whether it is a file in this format, of any version, sound or damaged."""
+    # Opening a pipe would wait for ever.
+    if path.is_symlink() or not path.is_file():
+        return False
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+    return False
+
+
+def owner_of(path: Path) -> str | None:
+    """None if it is not a file that this release can read."""
+    with suppress(CacheFileError, OSError):
+        return read_head(path).scope.owner if is_ours(path) else None
+    return None
+
+
 def remove_partial_files(folder: Path) -> None:
     """Clear up after a process that was killed while it wrote."""
     with suppress(OSError):
@@ -145,6 +166,8 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(descriptor)
+        if os.path.lexists(path) and not is_ours(path):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
         Path(name).replace(path)
     finally:
         Path(name).unlink(missing_ok=True)

@@ -37,6 +37,10 @@ class Key:
     def __len__(self) -> int:
         return len(self.packed) // TOKEN_BYTES
 
+    def leads_to(self, other: "Key") -> bool:
+        """Whether this is the other sequence, or an earlier stage of it."""
+        return self.scope == other.scope and other.packed.startswith(self.packed)
+
     def common(self, other: "Key") -> int:
         """The length of the shared prefix. Nothing is shared between scopes."""
         length = min(len(self), len(other))
@@ -45,3 +49,19 @@ class Key:
         differs = np.frombuffer(self.packed, np.int32, length) != np.frombuffer(other.packed, np.int32, length)
         first = int(differs.argmax())
         return first if differs[first] else length
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Recognises the sequences that begin with some tokens, without holding those."""
+
+    scope: Scope
+    length: int
+    checksum: str
+
+    @classmethod
+    def of(cls, key: Key, length: int) -> "Fingerprint":
+        return cls(key.scope, length, hashlib.sha256(key.packed[: length * TOKEN_BYTES]).hexdigest())
+
+    def begins(self, key: Key) -> bool:
+        return key.scope == self.scope and Fingerprint.of(key, self.length) == self

@@ -27,6 +27,8 @@ class Entry(Generic[State]):
     stops: tuple[int, ...] | None
     nbytes: int
     state: State
+    # Its request asked for no caching, so it is never written to disk.
+    transient: bool = False
     # The shelf's count of uses at its last one.
     used: int = 0
     # So many of its tokens could come from a later entry instead, while that is on the shelf.
@@ -132,10 +134,6 @@ class Shelf(Generic[State]):
         self._sorted[entry.key.scope].remove(entry)
         if not self._sorted[entry.key.scope]:
             del self._sorted[entry.key.scope]
-
-    def prefixes(self, key: Key) -> list[Entry[State]]:
-        """The entries that hold earlier stages of this very sequence."""
-        return [entry for entry in self._sorted.get(key.scope, ()) if key.packed.startswith(entry.key.packed)]
 
     def _covered(self, entry: Entry[State]) -> int:
         return entry.covered if entry.covered_by in self._entries else 0

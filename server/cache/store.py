@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from weakref import WeakSet
@@ -49,18 +50,20 @@ class PromptCache:
     def may_fit_in_ram(self, length: int) -> bool:
         return length < self._too_long
 
-    def keep(self, key: Key, save: Callable[[], Snapshot]) -> bool:
+    def keep(self, key: Key, save: Callable[[], Snapshot], *, transient: bool = False) -> bool:
         """Take a state that is about to leave its slot. False if there is no place for it."""
         if not self.may_fit_in_ram(len(key)):
-            return self._spill(key, lambda: self.entry(key, save()))
+            return not transient and self._spill(key, lambda: self.entry(key, save()))
         whole = self.entry(key, save())
         fitted = self._fitted(whole)
         if fitted is None:
             self._too_long = len(key)
+        else:
+            fitted.transient = transient
         for gone in self.ram.add(fitted) if fitted else ():
-            if gone.key.common(key) < len(gone.key):
+            if not gone.transient and gone.key.common(key) < len(gone.key):
                 self._spill(gone.key, partial(replace, gone))
-        return (fitted is not None and fitted in self.ram) or self._spill(key, lambda: whole)
+        return (fitted is not None and fitted in self.ram) or (not transient and self._spill(key, lambda: whole))
 
     def entry(self, key: Key, snapshot: Snapshot) -> Entry[Snapshot]:
         stops = tuple(checkpoint.length for checkpoint in snapshot.checkpoints) if self._needs_checkpoints else None
@@ -73,16 +76,20 @@ class PromptCache:
     def next_to_write(self, *, exactly: bool) -> Entry[Snapshot] | None:
         """The most recently used state that is only in RAM."""
         for entry in self.ram:
-            if entry not in self._offered and self.wanted_on_disk(entry.key, exactly=exactly):
+            if not (entry.transient or entry in self._offered) and self.wanted_on_disk(entry.key, exactly=exactly):
                 return entry
         return None
 
-    def erase(self, key: Key) -> None:
-        """Forget every copy of a sequence, and of its earlier stages."""
-        for entry in self.ram.prefixes(key):
-            self.ram.remove(entry)
-        if self.disk:
-            self.disk.erase(key)
+    def keys(self) -> list[Key]:
+        on_disk = (*self.disk.files, *self.disk.unwritten) if self.disk else ()
+        return [entry.key for entry in (*self.ram, *on_disk)]
+
+    def erase(self, unwanted: Callable[[Key], bool], owner: str | None = None) -> Future[None] | None:
+        """Forget every copy of those states. The result is that of `DiskCache.erase`."""
+        for entry in self.ram:
+            if unwanted(entry.key):
+                self.ram.remove(entry)
+        return self.disk.erase(unwanted, owner) if self.disk else None
 
     def _spill(self, key: Key, entry: Callable[[], Entry[Snapshot]]) -> bool:
         """Whether the disk has, or will have, a state for which RAM has no place."""

@@ -1,10 +1,10 @@
-"""Saving, restoring and erasing one slot. Each runs on the worker thread, through `SlotManager.when_idle`."""
+"""Saving, restoring and erasing state. Each runs on the worker thread, through the `SlotManager`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
 from server.cache.checkpoints import LIKELY
-from server.cache.keys import Scope
+from server.cache.keys import Fingerprint, Key, Scope
 from server.cache.store import PromptCache
 from server.errors import RequestError
 from server.events import Progress, Usage
@@ -13,6 +13,9 @@ from server.slots.pool import Pool
 from server.slots.run import Run, Slot
 from server.slots.worker import Worker
 from speculative import DraftHints, Engine, SamplingDecoder, SamplingParams, Snapshot
+
+# The deleting of files, if there is a disk cache.
+Deletion = Future[None] | None
 
 
 class SlotActions:
@@ -34,13 +37,27 @@ class SlotActions:
             raise RequestError("There is no memory for a copy of the slot.", status=507)
         return slot.key.scope, snapshot
 
-    def erase(self, slot: Slot, owner: str) -> int:
+    def erase(self, slot: Slot, owner: str) -> tuple[int, Deletion]:
         """Returns the tokens erased."""
-        length = slot.length if slot.key.scope.owner == owner else 0
-        if length:
-            self._cache.erase(slot.key)
-            self._pool.clear(slot)
-        return length
+        length, held = slot.length, slot.key
+        if not length or held.scope.owner != owner:
+            return 0, None
+        self._pool.clear(slot)
+        return length, self._cache.erase(lambda key: key.leads_to(held))
+
+    def forget(self, prompt: Fingerprint) -> Deletion:
+        """Erase each state that holds a prompt, and its earlier stages. A running request keeps its own."""
+        held = [key for key in (*self._cache.keys(), *(slot.key for slot in self._pool.idle)) if prompt.begins(key)]
+        return self._erase_all(lambda key: any(map(key.leads_to, held)))
+
+    def purge(self, owner: str) -> Deletion:
+        """Erase all of an owner's state. Its open requests go on, and theirs goes when they end."""
+        for run in self._worker.waiting:
+            run.purged |= run.key.scope.owner == owner
+        for run, slot in self._worker.running:
+            if run.key.scope.owner == owner:
+                run.purged = slot.transient = True
+        return self._erase_all(lambda key: key.scope.owner == owner, owner)
 
     def restore(self, slot: Slot, scope: Scope, snapshot: Snapshot, *, trusted: bool) -> Future[None] | None:
         """If the state is not `trusted`, or is refused, its tokens are evaluated again: wait for the result."""
@@ -62,6 +79,12 @@ class SlotActions:
         run.places |= {checkpoint.length: LIKELY for checkpoint in snapshot.checkpoints}
         self._worker.start(run, slot, None)
         return waiter.done
+
+    def _erase_all(self, unwanted: Callable[[Key], bool], owner: str | None = None) -> Deletion:
+        for slot in self._pool.idle:
+            if slot.length and unwanted(slot.key):
+                self._pool.clear(slot)
+        return self._cache.erase(unwanted, owner)
 
 
 # With a scope that no request has, so that no drafter passes this text on to another owner.

@@ -50,7 +50,7 @@ class SlotManager:
         # The lock guards these four.
         self._lock = threading.Lock()
         self._open: dict[Job, Run] = {}
-        self._actions: list[tuple[Slot, Callable[[Slot], Any], Future[Any]]] = []
+        self._actions: list[tuple[Slot | None, Callable[[], Any], Future[Any]]] = []
         self._numbers = itertools.count()
         self._refusal: RequestError | None = None
         # When draining must end, once it has begun.
@@ -97,14 +97,12 @@ class SlotManager:
         """Run one of `actions` on the worker thread, as soon as the slot has no request."""
         if not 0 <= slot_id < len(self._pool.slots):
             raise RequestError(f"There is no slot {slot_id}: ids run from 0 to {len(self._pool.slots) - 1}.")
-        future: Future[Result] = Future()
-        with self._lock:
-            self._check_open()
-            if len(self._actions) > self._settings.max_queue:
-                raise QueueFullError(self._settings.max_queue)
-            self._actions.append((self._pool.slots[slot_id], action, future))
-        self._wake()
-        return future
+        slot = self._pool.slots[slot_id]
+        return self._queue_action(slot, partial(action, slot))
+
+    def between_steps(self, action: Callable[[], Result]) -> Future[Result]:
+        """Run one of `actions` that waits for no slot."""
+        return self._queue_action(None, action)
 
     def stop(self, timeout: float) -> None:
         """Let open jobs run for `timeout` seconds more, fail the rest, and save the cache. Blocks until done."""
@@ -135,6 +133,16 @@ class SlotManager:
                 "disk": describe_shelf(disk.files) if disk else None,
             },
         }
+
+    def _queue_action(self, slot: Slot | None, action: Callable[[], Result]) -> Future[Result]:
+        future: Future[Result] = Future()
+        with self._lock:
+            self._check_open()
+            if len(self._actions) > self._settings.max_queue:
+                raise QueueFullError(self._settings.max_queue)
+            self._actions.append((slot, action, future))
+        self._wake()
+        return future
 
     def _check_open(self) -> None:
         if self._refusal:
@@ -201,11 +209,11 @@ class SlotManager:
     def _run_actions(self) -> None:
         for item in list(self._actions):
             slot, action, future = item
-            if slot.run is not None:
+            if slot and slot.run:
                 continue
             if future.set_running_or_notify_cancel():
                 try:
-                    future.set_result(action(slot))
+                    future.set_result(action())
                 except RequestError as error:
                     future.set_exception(error)
             with self._lock:

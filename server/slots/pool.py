@@ -67,7 +67,7 @@ class Pool:
         """Returns the tokens reused."""
         reused = self._engine.begin(slot.sequence, run.tokens, run.job.decoder, run.job.hints)
         slot.run, slot.key, slot.places, slot.reply_start = run, run.key, dict(run.places), run.reply_start
-        slot.offered = False
+        slot.offered, slot.transient = False, run.purged or not (self._caching and run.job.cache_prompt)
         slot.shared = min(slot.shared, reused)
         if not reused:
             slot.stranded = slot.waste = 0
@@ -124,6 +124,7 @@ class Pool:
     def clear(self, slot: Slot) -> None:
         self._engine.clear(slot.sequence)
         slot.key, slot.places, slot.parent = Key(Scope()), {}, None
+        slot.transient = False
         slot.reply_start = slot.shared = slot.stranded = slot.waste = 0
 
     def pack_if_due(self, slot: Slot, run: Run, prompt_rows: int) -> None:
@@ -154,7 +155,8 @@ class Pool:
     def write_next(self, *, exactly: bool) -> bool:
         """Offer the disk the most recently used state that it lacks. False if there is none."""
         for slot in sorted(self.idle, key=lambda slot: -slot.last_used):
-            if self._caching and not slot.offered and self._cache.wanted_on_disk(slot.key, exactly=exactly):
+            writable = self._caching and not (slot.offered or slot.transient)
+            if writable and self._cache.wanted_on_disk(slot.key, exactly=exactly):
                 slot.offered = True
                 if snapshot := self.save(slot):
                     self._cache.write(self._cache.entry(slot.key, snapshot))
@@ -196,7 +198,8 @@ class Pool:
         return lost if worth_copying(lost, slot.length) else 0
 
     def _keep(self, slot: Slot) -> bool:
-        return bool(if_copied(slot, lambda: self._cache.keep(slot.key, lambda: self._snapshot(slot))))
+        save = partial(self._snapshot, slot)
+        return bool(if_copied(slot, lambda: self._cache.keep(slot.key, save, transient=slot.transient)))
 
     def _snapshot(self, slot: Slot) -> Snapshot:
         # The system would grant the memory, and then kill the process for using it.
@@ -221,7 +224,7 @@ class Pool:
                 ram.add(saved)
             return None
         logger.warning("llama.cpp refused a cached state of %d tokens, so they are evaluated again", length)
-        self._cache.erase(saved.key)
+        self._cache.erase(lambda key: key.leads_to(saved.key))
         return slot
 
     def _fork(self, source: Slot, slot: Slot, reach: int) -> bool:

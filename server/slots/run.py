@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from server.cache.checkpoints import likely_places
-from server.cache.keys import Key, Scope, digest
+from server.cache.keys import Fingerprint, Key, Scope, digest
 from server.cache.shelf import Entry
 from server.events import Progress, Usage
 from server.slots.job import Job
@@ -43,10 +43,12 @@ class Run:
         self.number = number
         # What to begin with: the prompt, and after parking the reply so far too.
         self.tokens = job.prompt
-        self.key = Key.of(scope or Scope(digest(job.owner), digest(job.cache_salt)), job.prompt)
+        self.key = Key.of(scope or _scope(job), job.prompt)
         self.places = likely_places(len(job.prompt), job.boundaries)
         self.fetch: Fetch | None = None
         self.cancelled = False
+        # Its owner has purged the cache, so it must leave nothing behind.
+        self.purged = False
         self.parked = False
         self.ended = False
         self.cached = 0
@@ -60,8 +62,7 @@ class Run:
     @property
     def reply_start(self) -> int:
         """Where the generation prompt begins. A prompt that shares this much goes on from here, or asks again."""
-        length = len(self.job.prompt)
-        return max(self.job.boundaries[-1], length - GENERATION_PROMPT_TOKENS) if self.job.boundaries else length
+        return _reply_start(self.job)
 
     @property
     def tag(self) -> dict[str, str]:
@@ -113,6 +114,8 @@ class Slot:
     waste: int = 0
     # Whether its present state has been offered to the disk.
     offered: bool = False
+    # Whether it must stay off the disk.
+    transient: bool = False
 
     @property
     def id(self) -> int:
@@ -129,6 +132,20 @@ class Slot:
     def demand(self) -> Demand:
         backlog = self.sequence.backlog
         return Demand(self.sequence.generating, backlog, self.marks[0] - self.length if self.marks else backlog)
+
+
+def fingerprint(job: Job) -> Fingerprint:
+    """Recognises each state that holds the job's messages, however a later prompt renders the reply."""
+    return Fingerprint.of(Key.of(_scope(job), job.prompt), _reply_start(job))
+
+
+def _scope(job: Job) -> Scope:
+    return Scope(digest(job.owner), digest(job.cache_salt))
+
+
+def _reply_start(job: Job) -> int:
+    length = len(job.prompt)
+    return max(job.boundaries[-1], length - GENERATION_PROMPT_TOKENS) if job.boundaries else length
 
 
 def if_copied(slot: Slot, copy: Callable[[], Result]) -> Result | None:

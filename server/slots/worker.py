@@ -229,6 +229,11 @@ class Worker:
             self.stats.longest_sequence = max(self.stats.longest_sequence, len(slot.sequence.tokens))
         elif run in self.waiting:
             self.waiting.remove(run)
+        if run.purged and slot:
+            self._pool.clear(slot)
+        if run.purged:
+            # It may have been parked.
+            self._cache.erase(lambda key: key.leads_to(run.key))
         if run.ended:
             return False
         if slot or run.parked:

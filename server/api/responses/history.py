@@ -1,10 +1,15 @@
 """One caller's view of the store: earlier responses, and the items in them."""
 
 import logging
+from dataclasses import astuple
+
+from starlette.requests import Request
 
 from server.api.blocks import Json
+from server.api.exchange import owner
 from server.api.responses.schema import Item, ResponsesBody
 from server.api.responses.store import ResponseStore
+from server.cache.keys import Fingerprint, Scope
 from server.errors import RequestError
 
 logger = logging.getLogger(__name__)
@@ -36,24 +41,35 @@ class History:
             raise RequestError(message, param="previous_response_id", code="previous_response_not_found")
         return [*map(Item.model_validate, record["input"] + record["response"]["output"]), *items]
 
-    def keep(self, items: list[Item], response: Json) -> None:
+    def keep(self, items: list[Item], response: Json, prompt: Fingerprint) -> None:
         """Each record holds its whole history, so dropping an earlier response breaks no later one."""
         for item in response["output"]:
             self._store.put(self._owner, f"item {item['id']}", item)
-        record = {"input": [item.model_dump(exclude_unset=True) for item in items], "response": response}
+        given = [item.model_dump(exclude_unset=True) for item in items]
+        record = {"input": given, "response": response, "prompt": astuple(prompt)}
         if not self._store.put(self._owner, f"response {response['id']}", record):
             logger.debug("A response was not stored: it is larger than --responses-store")
 
     def response(self, response_id: str) -> Json:
-        record = self._store.get(self._owner, f"response {response_id}")
-        if record is None:
-            raise RequestError(f"The response was not found. {_WHY_MISSING}", status=404, code="response_not_found")
-        return dict(record["response"])
+        return dict(self._record(response_id)["response"])
+
+    def prompt(self, response_id: str) -> Fingerprint:
+        scope, length, checksum = self._record(response_id)["prompt"]
+        return Fingerprint(Scope(*scope), length, checksum)
 
     def delete(self, response_id: str) -> None:
         for item in self.response(response_id)["output"]:
             self._store.discard(self._owner, f"item {item['id']}")
         self._store.discard(self._owner, f"response {response_id}")
+
+    def clear(self) -> None:
+        self._store.clear(self._owner)
+
+    def _record(self, response_id: str) -> Json:
+        record = self._store.get(self._owner, f"response {response_id}")
+        if record is None:
+            raise RequestError(f"The response was not found. {_WHY_MISSING}", status=404, code="response_not_found")
+        return dict(record)
 
     def _item(self, item_id: str) -> Item:
         item = self._store.get(self._owner, f"item {item_id}")
@@ -61,3 +77,10 @@ class History:
             message = f"Item with id '{item_id[:256]}' not found. {_WHY_MISSING}"
             raise RequestError(message, param="input", code="item_not_found")
         return Item.model_validate(item)
+
+
+def history_of(http: Request) -> History:
+    state = http.app.state
+    if not hasattr(state, "responses"):
+        state.responses = ResponseStore(state.settings.responses_store << 20)
+    return History(state.responses, owner(http))

@@ -54,3 +54,7 @@ class ResponseStore:
     def discard(self, owner: str, id: str) -> None:
         if (text := self._values.pop((owner, id), None)) is not None:
             self._size -= len(text) + _OVERHEAD
+
+    def clear(self, owner: str) -> None:
+        for key in [key for key in self._values if key[0] == owner]:
+            self.discard(*key)

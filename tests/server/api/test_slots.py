@@ -1,11 +1,13 @@
 """/slots, slot files, and the cache as a harness meets it."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
 from server.cache.format import read_file, write_file
+from tests.support.exchanges import refusal
 from tests.support.scripted import scripted_engine
 from tests.support.servers import running, wait_until
 from tests.support.slots import prose
@@ -155,3 +157,17 @@ def test_one_key_cannot_see_reuse_save_erase_or_restore_anothers_slot(hybrid, tm
         assert len(list(tmp_path.glob("*/a"))) == 2
         assert act(server, "restore", key="one").status_code == 200
         assert ask(server, "x", system=system, key="two")[1] > 0.8
+
+
+def test_saving_replaces_only_a_slot_file(models, tmp_path):
+    (tmp_path / "model.gguf").write_bytes(b"GGUF and its weights")
+    (tmp_path / "empty").touch()
+    with serve(models / "llama.gguf", slot_save_path=tmp_path) as server:
+        ask(server, "x", system=LONG[:100])
+        for name in ("model.gguf", "empty"):
+            assert "not a slot file" in refusal(act(server, "save", name))["message"]
+        assert [act(server, "save").status_code for _ in range(2)] == [200, 200]
+        os.mkfifo(tmp_path / "pipe")
+        assert [act(server, action, "pipe").status_code for action in ("save", "restore")] == [400, 400]
+    assert (tmp_path / "model.gguf").read_bytes() == b"GGUF and its weights"
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "empty", "model.gguf", "pipe"]
