@@ -25,6 +25,8 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""
     name: str = ""
+    # If `content` has a note in place of a part that could not be read: its kind, such as `image`.
+    unread: str = ""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Tool:
     name: str
     description: str = ""
     parameters: Mapping[str, Any] = field(default_factory=dict)
+    # Whether a call must be valid under the whole of `parameters`.
+    strict: bool = False
 
 
 @dataclass(frozen=True)

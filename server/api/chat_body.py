@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from server.api.fields import Body, Items, Parts, arguments_text, flatten, thinking_text
+from server.api.content import read_content, refuse_unread, thinking_text
+from server.api.fields import Body, Items, Parts, Strict, arguments_text
 from server.api.openai_body import CompletionFields
 from server.errors import RequestError
 from server.logs import warn_once
@@ -38,22 +39,28 @@ class Call(Body):
 
 class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Parts = Field(None, description="Text or parts. An attachment becomes a note that it was not seen.")
+    content: Parts = Field(None, description="Text or parts. A text file is read, and other media cannot be.")
     reasoning_content: str | None = None
     reasoning: str | None = None
     refusal: str | None = None
     tool_calls: Items[Call] | None = None
     tool_call_id: str | None = None
     name: str | None = None
+    function_call: CalledFunction | None = Field(None, description="The earlier form of one of `tool_calls`.")
+    images: Items[Any] | None = Field(None, description="Ollama's way to attach images, which cannot be read.")
 
     def translate(self) -> Message:
+        parts = [self.content] if isinstance(self.content, str) else self.content or []
+        content = read_content([*parts, {"type": "image"}] if self.images else parts)
+        calls = self.tool_calls or ([Call(function=self.function_call)] if self.function_call else [])
         return Message(
             role=_ROLES[self.role],
-            content=flatten(self.content) or self.refusal or "",
+            content=content.text or self.refusal or "",
             reasoning=self.reasoning_content or self.reasoning or thinking_text(self.content),
-            tool_calls=tuple(call.translate() for call in self.tool_calls or ()),
+            tool_calls=tuple(call.translate() for call in calls),
             tool_call_id=self.tool_call_id or "",
             name=self.name or "",
+            unread=content.unread,
         )
 
 
@@ -61,10 +68,11 @@ class Function(Body):
     name: str = Field(min_length=1)
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: Strict = None
 
 
 class ChatTool(Body):
-    type: str = Field("function", description="Tools of other types are skipped.")
+    type: str = Field("function", description="`custom` is refused. Any other is hosted, and skipped.")
     function: Function | None = None
 
 
@@ -95,6 +103,7 @@ class ChatBody(CompletionFields):
     messages: Items[ChatMessage] = Field(min_length=1)
     tools: Items[ChatTool] | None = None
     tool_choice: Literal["auto", "none", "required", "any"] | NamedTool | AllowedTools | None = None
+    functions: Items[Any] | None = Field(None, description="Not supported: send `tools`.")
     parallel_tool_calls: bool | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0)
@@ -115,8 +124,10 @@ class ChatBody(CompletionFields):
     def _conversation(self) -> Conversation:
         tools, choice, named = self._tool_use()
         thinking, effort, budget = self._thinking()
+        messages = tuple(message.translate() for message in self.messages)
+        refuse_unread(messages, "messages")
         return Conversation(
-            messages=tuple(message.translate() for message in self.messages),
+            messages=messages,
             tools=tools,
             tool_choice=choice,
             named_tool=named,
@@ -143,12 +154,21 @@ class ChatBody(CompletionFields):
         return tools, "none" if choice == "none" else "auto", None
 
     def _functions(self) -> tuple[Tool, ...]:
+        if self.functions:
+            raise RequestError(
+                "functions is not supported: send tools.", param="functions", code="unsupported_parameter"
+            )
         tools = []
         for index, tool in enumerate(self.tools or ()):
             if function := tool.function:
-                tools.append(Tool(function.name, function.description or "", function.parameters or {}))
+                tools.append(
+                    Tool(function.name, function.description or "", function.parameters or {}, bool(function.strict))
+                )
             elif tool.type == "function":
                 raise RequestError(f"tools[{index}].function: Field required.", param=f"tools[{index}].function")
+            elif tool.type == "custom":
+                message = f"tools[{index}]: a custom tool is not supported here. Send a function, or use /v1/responses."
+                raise RequestError(message, param=f"tools[{index}].type", code="unsupported_parameter")
             else:
                 warn_once(logger, "A tool is not a function, so the model is not offered it")
         return tuple(tools)

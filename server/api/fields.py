@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Json, StrictBool, StrictInt
 
+from server.api.content import read_content
 from server.errors import RequestError
 from server.logs import warn_once
 from server.request import OutputFormat
@@ -21,13 +22,12 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 # A negative limit is none, as in llama-server.
 TokenLimit = Annotated[int, Field(description="Clamped to the room left in the context. -1 sets no limit.", ge=-2)]
+Strict = Annotated[bool | None, Field(description="Each call is checked against the whole schema.")]
 Parts = str | Items[dict[str, Any] | str] | None
 
 Bias = StrictBool | float
 Biases = Annotated[dict[str, Bias], Field(fail_fast=True)] | Items[tuple[StrictInt | str, Bias]]
 
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_THINKING_PARTS = {"thinking", "reasoning", "redacted_thinking"}
 _TOKEN_ID = re.compile(r"\s*-?[0-9]{1,20}\s*")
 # Enough for `SamplingParams` to see that there are too many.
 _MOST_SAMPLER_WORDS = 256
@@ -139,7 +139,7 @@ class EngineFields(SamplingFields):
             "cache_prompt": self.cache_prompt is not False,
             "cache_salt": self.cache_salt or "",
             "slot": self.id_slot if self.id_slot is not None and self.id_slot >= 0 else None,
-            "prediction": flatten(self.prediction.content, separator="") if self.prediction else "",
+            "prediction": read_content(self.prediction.content, separator="").text if self.prediction else "",
             "drafts": self.speculative is not False and n_max != 0,
         }
 
@@ -153,44 +153,6 @@ def stop_strings(stop: str | Sequence[str] | None) -> tuple[str, ...]:
     return tuple(filter(None, [stop] if isinstance(stop, str) else stop or ()))
 
 
-def unseen_note(kind: str = "image") -> str:
-    """Stands in for an attachment. A refusal would repeat on every later turn, since the history keeps it."""
-    warn_once(logger, f"A message holds an attachment ({kind}). The model reads only text, so it gets a note instead")
-    return f"[{kind} omitted: this model can only read text]"
-
-
-def flatten(content: str | Sequence[Mapping[str, Any] | str] | None, separator: str = "\n") -> str:
-    """A message's content as text, in any protocol's spelling. Thinking parts are left to `thinking_text`."""
-    if content is None or isinstance(content, str):
-        return content or ""
-    texts = (part if isinstance(part, str) else _part_text(part) for part in content)
-    return separator.join(text for text in texts if text)
-
-
-def _part_text(part: Mapping[str, Any]) -> str:
-    kind = str(part.get("type") or "text")
-    if kind in _THINKING_PARTS:
-        return ""
-    text = part.get(_TEXT_PARTS.get(kind, "text"))
-    if isinstance(text, str):
-        return text
-    if kind in _TEXT_PARTS and text is not None:
-        raise RequestError("The text of a content part must be a string.", param="content")
-    if kind in _TEXT_PARTS and part.get("type"):
-        return ""
-    # The client's own word for the kind stays out of the log and the prompt.
-    return unseen_note(next((word for word in ("image", "audio", "video") if word in kind), "file"))
-
-
-def thinking_text(content: str | Sequence[Mapping[str, Any] | str] | None) -> str:
-    """The reasoning that some clients send back as content parts."""
-    if content is None or isinstance(content, str):
-        return ""
-    parts = [part for part in content if not isinstance(part, str) and str(part.get("type")) in _THINKING_PARTS]
-    texts = (part.get("thinking") or part.get("reasoning") or part.get("text") for part in parts)
-    return "\n".join(text for text in texts if isinstance(text, str))
-
-
 def arguments_text(arguments: Any) -> str:
     """A call's arguments as JSON text, whether they came as text or as an object. Broken text is kept as it is."""
     if arguments is None or arguments == "":
@@ -198,6 +160,12 @@ def arguments_text(arguments: Any) -> str:
     return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
-def json_format(schema: Mapping[str, Any] | None = None) -> OutputFormat:
-    """JSON under this schema, or with none any JSON object."""
+def json_format(kind: str | None, schema: Mapping[str, Any] | None, param: str) -> OutputFormat | None:
+    """What a format of this type asks for. `param` is the field in which its schema belongs."""
+    if schema is None and kind == "json_schema":
+        raise RequestError(f"{param}: a json_schema format needs its schema in this field.", param=param)
+    if schema is not None and kind == "text":
+        raise RequestError(f"{param}: a format of type text takes no schema. Use json_schema.", param=param)
+    if schema is None and kind != "json_object":
+        return None
     return OutputFormat(schema={"type": "object"} if schema is None else schema)

@@ -16,7 +16,7 @@ class NamedSchema(Body):
 class ResponseFormat(NamedSchema):
     """llama-server also takes a `schema` beside the type."""
 
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    type: Literal["text", "json_object", "json_schema"] | None = None
     json_schema: NamedSchema | None = None
 
 
@@ -65,10 +65,15 @@ class CompletionFields(EngineFields):
 
     def _output_format(self) -> OutputFormat | None:
         asked = self.response_format or ResponseFormat(schema=None)
-        schemas = (asked.json_schema and asked.json_schema.schema_, asked.schema_, self.json_schema)
-        schema = next((schema for schema in schemas if isinstance(schema, dict)), None)
-        if asked.type == "text" and self.json_schema is None:
+        places = (asked.json_schema and asked.json_schema.schema_, asked.schema_, self.json_schema)
+        schemas = [schema for schema in places if isinstance(schema, dict)]
+        if any(schema != schemas[0] for schema in schemas):
+            raise RequestError("The request gives two different schemas for the answer.", param="response_format")
+        # llama-server's own `json_schema` holds whatever the type. A `json_schema` object always promises a schema.
+        kind = "json_schema" if self.json_schema is not None or (asked.json_schema and not schemas) else asked.type
+        wanted = json_format(kind, schemas[0] if schemas else None, "response_format.json_schema.schema")
+        if wanted is None:
             return OutputFormat(grammar=self.grammar) if self.grammar else None
         if self.grammar:
             raise RequestError("Give either a grammar or a JSON format, not both.", param="grammar")
-        return json_format(schema)
+        return wanted

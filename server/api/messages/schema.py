@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from server.api.fields import Body, EngineFields, Items, Parts, TokenLimit
+from server.api.fields import Body, EngineFields, Items, Parts, Strict, TokenLimit
 
 
 class ToolUse(Body):
@@ -44,6 +44,7 @@ class ToolDefinition(Body):
     name: str | None = None
     description: str | None = None
     input_schema: dict[str, Any] | None = None
+    strict: Strict = None
 
 
 class ToolChoice(Body):

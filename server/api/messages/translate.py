@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from server.api.fields import arguments_text, flatten, json_format, stop_strings, thinking_text, token_limit
+from server.api.content import Content, GivenContent, read_content, refuse_unread, thinking_text
+from server.api.fields import arguments_text, stop_strings, token_limit
 from server.api.messages.schema import MessagesBody, OutputConfig, ToolChoice, ToolDefinition, ToolResult, ToolUse, Turn
 from server.errors import RequestError
-from server.request import Conversation, GenerationRequest, Message, Tool, ToolCall
+from server.request import Conversation, GenerationRequest, Message, OutputFormat, Tool, ToolCall
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ def translate(body: MessagesBody, request_id: str, owner: str) -> GenerationRequ
         input=_conversation(body, config.effort),
         max_tokens=token_limit(body.max_tokens),
         stop=stop_strings(body.stop_sequences),
-        output_format=json_format(output.json_schema) if output else None,
+        output_format=OutputFormat(output.json_schema) if output else None,
         owner=owner,
         **body.engine_options(),
     )
@@ -36,13 +37,15 @@ def without_nonce(system: str) -> str:
 
 
 def _conversation(body: MessagesBody, effort: str | None) -> Conversation:
-    system = without_nonce(_text(body.system))
-    opening = [Message("system", system)] if system else []
+    system = _read(body.system)
+    opening = [Message("system", text, unread=system.unread)] if (text := without_nonce(system.text)) else []
+    messages = (*opening, *(message for turn in body.messages for message in _messages(turn)))
+    refuse_unread(messages, "messages")
     choice = body.tool_choice or ToolChoice()
     if choice.type == "tool" and not choice.name:
         raise RequestError("tool_choice.name: a choice of type tool must name the tool.", param="tool_choice.name")
     return Conversation(
-        messages=(*opening, *(message for turn in body.messages for message in _messages(turn))),
+        messages=messages,
         tools=tuple(_tools(body.tools or [])),
         tool_choice="required" if choice.type in ("any", "tool") else choice.type,
         named_tool=choice.name if choice.type == "tool" else None,
@@ -61,7 +64,7 @@ def _tools(definitions: Sequence[ToolDefinition]) -> Iterator[Tool]:
         elif not tool.name:
             raise RequestError(f"tools[{index}].name: a tool needs a name.", param=f"tools[{index}].name")
         else:
-            yield Tool(tool.name, tool.description or "", tool.input_schema or {})
+            yield Tool(tool.name, tool.description or "", tool.input_schema or {}, bool(tool.strict))
 
 
 def _messages(turn: Turn) -> list[Message]:
@@ -70,39 +73,43 @@ def _messages(turn: Turn) -> list[Message]:
     parts = [block for block in turn.content if isinstance(block, dict)]
     calls = tuple(ToolCall(b.id, b.name, arguments_text(b.input)) for b in turn.content if isinstance(b, ToolUse))
     results = [_result(block) for block in turn.content if isinstance(block, ToolResult)]
+    content = _read(parts)
     if turn.role == "assistant":
-        return [Message("assistant", _text(parts), thinking_text(parts), calls), *results]
+        return [Message("assistant", content.text, thinking_text(parts), calls, unread=content.unread), *results]
     if calls:
         raise RequestError("A tool_use block belongs in an assistant message.", param="messages")
     # Results come first whatever their place, because templates want them straight after the calls.
-    text = _text(parts)
-    return [*results, Message(turn.role, text)] if text or not results else results
+    said = Message(turn.role, content.text, unread=content.unread)
+    return [*results, said] if content.text or not results else results
 
 
 def _result(block: ToolResult) -> Message:
-    text = _text(block.content) or ("Error" if block.is_error else "")
-    return Message("tool", text, tool_call_id=block.tool_use_id)
+    content = _read(block.content)
+    text = content.text or ("Error" if block.is_error else "")
+    return Message("tool", text, tool_call_id=block.tool_use_id, unread=content.unread)
 
 
-def _text(content: str | Sequence[Mapping[str, Any] | str] | None) -> str:
+def _read(content: GivenContent) -> Content:
     if content is None or isinstance(content, str):
-        return content or ""
-    return flatten([part if isinstance(part, str) else _readable(part) for part in content])
+        return read_content(content)
+    return read_content([inner for part in content for inner in ([part] if isinstance(part, str) else _opened(part))])
 
 
-def _readable(part: Mapping[str, Any]) -> Mapping[str, Any] | str:
-    """The text inside the blocks that only this protocol has. Any other block is returned as it is."""
+def _opened(part: Mapping[str, Any]) -> Sequence[Mapping[str, Any] | str]:
+    """The parts inside the blocks that only this protocol has. Any other block is returned as it is."""
+    labels = [label for key in ("title", "source", "context") if isinstance(label := part.get(key), str)]
     match part:
-        case {"type": "document", "source": {"type": "text", "data": str(text)}}:
-            return text
-        case {"type": "document", "source": {"type": "content", "content": inner}} | {
-            "type": "search_result",
+        case {"type": "document", "source": {"type": "text", "data": inner} | {"type": "content", "content": inner}} | {
+            "type": "search_result" | "compaction",
             "content": inner,
-        } if isinstance(inner, str) or (isinstance(inner, list) and all(isinstance(item, dict) for item in inner)):
-            return flatten(inner)
+        }:
+            inner = inner if isinstance(inner, list) else [inner]
+            return [*labels, *inner] if all(isinstance(item, str | dict) for item in inner) else [part]
+        case {"type": "document"}:
+            return [*labels, part]
         case {"type": "tool_reference", "tool_name": str(name)}:
-            return name
+            return [name]
         case {"type": str(kind)} if kind.endswith(("_tool_use", "_tool_result")):
             # A trace of a tool that Anthropic ran. What it found is in the text that follows.
-            return ""
-    return part
+            return []
+    return [part]

@@ -1,17 +1,24 @@
 """From input items to messages. One assistant turn is several items: its reasoning, its text and each call."""
 
 import json
-import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from server.api.fields import arguments_text, flatten
+from server.api.content import Content, read_content, unread_note
+from server.api.fields import arguments_text
 from server.api.responses.schema import Item
 from server.api.responses.tools import custom_arguments, flat_name
 from server.errors import RequestError
 from server.request import Message, ToolCall
 
-logger = logging.getLogger(__name__)
+# These hold no text for the model. Their tools are offered, or they are traces of tools that another provider ran.
+_WORDLESS = (
+    "additional_tools",
+    "tool_search_output",
+    "mcp_list_tools",
+    "mcp_approval_request",
+    "mcp_approval_response",
+)
 
 
 @dataclass
@@ -53,18 +60,28 @@ def _piece(item: Item) -> Message | None:
     if kind == "message":
         if item.role is None:
             raise RequestError("Each message in input needs a role.", param="input")
-        return Message("system" if item.role == "developer" else item.role, flatten(item.content))
+        content = read_content(item.content)
+        return Message("system" if item.role == "developer" else item.role, content.text, unread=content.unread)
     if kind == "reasoning":
-        reasoning = flatten(item.content) or flatten(item.summary)
+        reasoning = read_content(item.content).text or read_content(item.summary).text
         return Message("assistant", reasoning=reasoning) if reasoning else None
     if kind in ("function_call", "custom_tool_call") or (kind.endswith("_call") and item.call_id):
         return Message("assistant", tool_calls=(_call(item),))
     if kind.endswith("_call_output") or (kind == "tool_search_output" and item.call_id):
-        return Message("tool", _output_text(item), tool_call_id=item.call_id or item.id or "")
-    if kind == "compaction":
-        logger.warning("The input holds history that another provider compacted and encrypted. It cannot be read")
-    # The rest are traces of hosted tools, or new kinds. A refusal would repeat on every later turn.
-    return None
+        output = _output(item)
+        return Message("tool", output.text, tool_call_id=item.call_id or item.id or "", unread=output.unread)
+    if kind.endswith("_call") or kind in _WORDLESS:
+        return None
+    if "compaction" in kind:
+        problem = (
+            "input holds history that another provider compacted and encrypted, which cannot be read here. "
+            "Send the earlier messages or a summary as text, or start a new conversation."
+        )
+        raise RequestError(problem, param="input", code="unsupported_content")
+    if kind.startswith("input_") or kind in ("text", "output_text"):
+        raise RequestError("input holds a bare content part. Put it in the content of a message.", param="input")
+    note = unread_note("item")
+    return Message("user", note.text, unread=note.unread)
 
 
 def _call(item: Item) -> ToolCall:
@@ -77,13 +94,13 @@ def _call(item: Item) -> ToolCall:
     return ToolCall(item.call_id or item.id or "", name, arguments)
 
 
-def _output_text(item: Item) -> str:
+def _output(item: Item) -> Content:
     output = item.output
     if item.tools is not None:
-        return f"These tools are now available: {', '.join(tool.name or tool.type for tool in item.tools)}"
+        return Content(f"These tools are now available: {', '.join(tool.name or tool.type for tool in item.tools)}")
     parts = [output] if isinstance(output, dict) else output
     if output is None or isinstance(output, str):
-        return output or ""
+        return Content(output or "")
     if isinstance(parts, list) and all(isinstance(part, dict) and "type" in part for part in parts):
-        return flatten(parts)
-    return json.dumps(output, ensure_ascii=False)
+        return read_content(parts)
+    return Content(json.dumps(output, ensure_ascii=False))

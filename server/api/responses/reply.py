@@ -191,7 +191,8 @@ def _usage(finished: Finished) -> Json:
 def _echo_request(body: ResponsesBody) -> Json:
     choice = body.tool_choice or "auto"
     output = (body.text and body.text.format) or Format()
-    named = {"name": output.name or "response", "schema": output.json_schema} if output.type == "json_schema" else {}
+    kind = output.type or ("text" if output.json_schema is None else "json_schema")
+    named = {"name": output.name or "response", "schema": output.json_schema} if kind == "json_schema" else {}
     return {
         "instructions": body.instructions,
         "max_output_tokens": body.max_output_tokens,
@@ -200,7 +201,7 @@ def _echo_request(body: ResponsesBody) -> Json:
         "previous_response_id": body.previous_response_id,
         "store": body.store is not False,
         "temperature": body.temperature,
-        "text": {"format": {"type": output.type, **named}},
+        "text": {"format": {"type": kind, **named}},
         "tool_choice": choice.model_dump(exclude_none=True) if isinstance(choice, ToolChoice) else choice,
         "tools": echo(body.tools or []),
         "top_p": body.top_p,

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from server.api.fields import Body, EngineFields, Items, Parts, TokenLimit
+from server.api.fields import Body, EngineFields, Items, Parts, Strict, TokenLimit
 
 
 class ToolDefinition(Body):
@@ -13,7 +13,7 @@ class ToolDefinition(Body):
     name: str | None = Field(None, max_length=1024)
     description: str | None = None
     parameters: dict[str, Any] | None = None
-    strict: bool | None = Field(None, description="Arguments follow their schema either way.")
+    strict: Strict = None
     format: dict[str, Any] | None = Field(None, description="A custom tool's grammar is shown, not enforced.")
     tools: "Items[ToolDefinition] | None" = None
 
@@ -54,7 +54,7 @@ class ToolChoice(ToolName):
 
 
 class Format(Body):
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    type: Literal["text", "json_object", "json_schema"] | None = None
     name: str | None = None
     json_schema: dict[str, Any] | None = Field(default=None, alias="schema")
 
@@ -87,4 +87,5 @@ class ResponsesBody(EngineFields):
     background: bool | None = Field(None, description="Not supported.")
     conversation: Any = Field(None, description="Not supported.")
     prompt: Any = Field(None, description="Not supported.")
+    response_format: Any = Field(None, description="Not supported.")
     top_logprobs: int | None = Field(None, description="Not supported.")

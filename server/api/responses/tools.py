@@ -95,7 +95,7 @@ def _members(namespace: ToolDefinition) -> list[ToolDefinition]:
 def _tool(name: str, definition: ToolDefinition) -> Tool:
     description = definition.description or ""
     if definition.type == "function":
-        return Tool(name, description, definition.parameters or {})
+        return Tool(name, description, definition.parameters or {}, bool(definition.strict))
     match definition.format:
         case {"definition": str(grammar), "syntax": str(syntax)}:
             description = f"{description}\n\nThe input must match this {syntax} grammar:\n{grammar}".lstrip()

@@ -2,17 +2,19 @@
 
 from dataclasses import replace
 
+from server.api.content import refuse_unread
 from server.api.fields import json_format, token_limit
 from server.api.responses.items import to_messages
 from server.api.responses.schema import Format, Item, ResponsesBody, ToolChoice
 from server.api.responses.tools import Toolbox, flat_name
 from server.errors import RequestError
-from server.request import Conversation, GenerationRequest, Message, OutputFormat
+from server.request import Conversation, GenerationRequest, Message
 
 _UNSUPPORTED = {
     "background": "stream the response instead",
     "conversation": "send previous_response_id, or the whole history",
     "prompt": "send its text as instructions",
+    "response_format": "send it as text.format",
     "top_logprobs": "use /v1/chat/completions",
 }
 
@@ -33,15 +35,17 @@ def translate(body: ResponsesBody, items: list[Item], request_id: str, owner: st
     )
     if not conversation.messages:
         raise RequestError("input: there is no message to answer.", param="input")
+    refuse_unread(conversation.messages, "input")
     if isinstance(body.tool_choice, ToolChoice):
         conversation = _choose(conversation, body.tool_choice)
     elif body.tool_choice:
         conversation = replace(conversation, tool_choice=body.tool_choice)
+    wanted = (body.text and body.text.format) or Format()
     request = GenerationRequest(
         id=request_id,
         input=conversation,
         max_tokens=token_limit(body.max_output_tokens),
-        output_format=_output_format(body.text.format if body.text else None),
+        output_format=json_format(wanted.type, wanted.json_schema, "text.format.schema"),
         owner=owner,
         **body.engine_options(),
     )
@@ -56,11 +60,3 @@ def _choose(conversation: Conversation, choice: ToolChoice) -> Conversation:
     if choice.type not in ("function", "custom") or not choice.name:
         raise RequestError("tool_choice must name a function or a custom tool.", param="tool_choice")
     return replace(conversation, tool_choice="required", named_tool=flat_name(choice.name, choice.namespace))
-
-
-def _output_format(wanted: Format | None) -> OutputFormat | None:
-    if wanted is None or wanted.type == "text":
-        return None
-    if wanted.type == "json_schema" and wanted.json_schema is None:
-        raise RequestError("text.format.schema: a json_schema format needs its schema.", param="text.format.schema")
-    return json_format(wanted.json_schema)
