@@ -13,10 +13,13 @@ x-server: &server
       required: false
   environment:
     # These two win over .env, because the published port depends on them.
-    LLAMA_ARG_HOST: 0.0.0.0
-    LLAMA_ARG_PORT: 8080
+    - LLAMA_ARG_HOST=0.0.0.0
+    - LLAMA_ARG_PORT=8080
     # A server with no key answers only under names that it knows. Other containers call it `forerun`.
-    LLAMA_ARG_ALLOWED_HOSTS: ${LLAMA_ARG_ALLOWED_HOSTS:-forerun}
+    - LLAMA_ARG_ALLOWED_HOSTS=${LLAMA_ARG_ALLOWED_HOSTS:-forerun}
+    # Passes on a key that is set in the shell. With none, this must name another variable: an empty key stops the
+    # server, and a bare LLAMA_API_KEY could unset the one in .env.
+    - ${LLAMA_API_KEY+LLAMA_API_KEY=}${LLAMA_API_KEY-FORERUN_UNUSED=}
   networks:
     default:
       aliases: [forerun]

@@ -1,14 +1,13 @@
-"""API keys: reading them, and finding out which one a request carries."""
+"""Finds out which API key a request carries."""
 
 import hashlib
 import hmac
-from pathlib import Path
 
 from starlette.datastructures import Headers
 
 from server.api.settings import ApiSettings
 from server.errors import RequestError
-from speculative.errors import InputError
+from server.key_syntax import read_keys
 from speculative.options import unquote
 
 
@@ -16,8 +15,8 @@ class Keys:
     """Holds only digests, so that comparing takes the same time whatever a key's length."""
 
     def __init__(self, settings: ApiSettings) -> None:
-        keys = [*settings.api_key, *(_read_keys(settings.api_key_file) if settings.api_key_file else ())]
-        self._digests = [_digest(unquote(key).encode(errors="surrogateescape")) for key in keys]
+        keys = [*map(unquote, settings.api_key), *(read_keys(settings.api_key_file) if settings.api_key_file else ())]
+        self._digests = [_digest(key.encode(errors="surrogateescape")) for key in keys]
 
     def __bool__(self) -> bool:
         return bool(self._digests)
@@ -40,18 +39,3 @@ class Keys:
 def _digest(key: bytes) -> str:
     # Cache files name their owner by this value, so it must never change.
     return hashlib.sha256(b"forerun key\0" + key).hexdigest()
-
-
-def _read_keys(path: Path) -> list[str]:
-    try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-    except OSError as error:
-        raise InputError(f"--api-key-file {path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"--api-key-file {path} is not text.") from None
-    keys = [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")]
-    if not keys:
-        # Starting with no keys would open a server that was meant to be closed.
-        raise InputError(f"--api-key-file {path} holds no key.")
-    return keys

@@ -2,9 +2,11 @@
 
 import json
 import logging
+import re
 import time
 from collections.abc import Mapping
 from contextvars import ContextVar
+from copy import deepcopy
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -16,8 +18,9 @@ from jinja2.sandbox import SandboxedEnvironment
 from jinja2.utils import Namespace
 
 from server.chat.settings import ChatSettings
+from server.text_files import LARGEST_SETTINGS_FILE, read_text
 from speculative import Vocabulary
-from speculative.errors import LoadError
+from speculative.errors import InputError, LoadError
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +32,8 @@ MAX_CPU_SECONDS = 10.0
 MAX_CHARACTERS = 2**27
 _MAX_REPEATS = 2**20
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+# Jinja's braces come in pairs or with % or #, so one before a quote starts JSON.
+_JSON_START = re.compile(r"""\s*(\{\s*["'“]|"\{|"chat_template")""")
 _deadline: ContextVar[float] = ContextVar("deadline")
 
 
@@ -70,23 +75,22 @@ def load_template(vocabulary: Vocabulary, settings: ChatSettings) -> ChatTemplat
         "" if token is None else vocabulary.piece(token).decode(errors="replace")
         for token in (vocabulary.bos, vocabulary.eos)
     )
-    return ChatTemplate(_choose_source(vocabulary, settings), bos, eos)
+    template = ChatTemplate(_choose_source(vocabulary, settings), bos, eos)
+    _check_shows_user(template, settings)
+    return template
 
 
 def _choose_source(vocabulary: Vocabulary, settings: ChatSettings) -> str:
     if path := settings.chat_template_file:
+        name = f"--chat-template-file {path}"
         try:
-            source = path.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-            raise LoadError(f"Cannot read --chat-template-file {path}: {reason}") from None
+            source = _as_jinja(read_text(path, name, LARGEST_SETTINGS_FILE), name)
+        except InputError as error:
+            raise LoadError(str(error)) from None
+    elif settings.chat_template:
+        source = _as_jinja(settings.chat_template, "--chat-template")
     else:
-        source = (
-            settings.chat_template
-            or vocabulary.metadata.get("tokenizer.chat_template.tool_use")
-            or vocabulary.chat_template
-            or ""
-        )
+        source = vocabulary.metadata.get("tokenizer.chat_template.tool_use") or vocabulary.chat_template or ""
         if not source:
             logger.warning("The model has no chat template, so ChatML is used. Give one with --chat-template-file.")
             return CHATML
@@ -98,6 +102,52 @@ def _choose_source(vocabulary: Vocabulary, settings: ChatSettings) -> str:
             "Leave it out to use the model's own, or give --chat-template-file."
         )
     return source
+
+
+def _as_jinja(text: str, name: str) -> str:
+    """Any text is valid Jinja, so whatever a template was copied with would become part of each prompt."""
+    if _JSON_START.match(text):
+        return _from_json(text, name)
+    if text.lstrip().startswith("```"):
+        raise LoadError(f"{name} starts with a Markdown fence: keep only the template.")
+    if "\n" not in text.strip() and re.search(r"[%}]\}\\n\s*\{[%{]", text):
+        raise LoadError(f"{name} has a JSON string's escapes between its tags: give the whole JSON file instead.")
+    return text
+
+
+def _from_json(text: str, name: str) -> str:
+    """From a `chat_template.json`, a `tokenizer_config.json`, or just the string."""
+    try:
+        found = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise LoadError(f"{name}, line {error.lineno}: this is not valid JSON: {error.msg}") from None
+    if isinstance(found, dict):
+        found = found.get("chat_template")
+    if isinstance(found, list):
+        named = {str(each.get("name")): each.get("template") for each in found if isinstance(each, dict)}
+        found = named.get("tool_use") or named.get("default")
+    if not isinstance(found, str):
+        raise LoadError(f"{name} is JSON with no template under `chat_template`.")
+    return found
+
+
+def _check_shows_user(template: ChatTemplate, settings: ChatSettings) -> None:
+    """Otherwise the model would answer a question that it never saw."""
+    text, failures = "zqquestion", []
+    contents = (text, [{"type": "text", "text": text}])
+    for content in contents:
+        given = {"enable_thinking": True, "add_generation_prompt": True, **deepcopy(settings.chat_template_kwargs)}
+        try:
+            if text in template.render(given | {"messages": [{"role": "user", "content": content}]}):
+                return
+        except TemplateError as error:
+            failures.append(str(error))
+    advice = "Give another with --chat-template-file, or --chat-template chatml."
+    if len(failures) < len(contents):
+        raise LoadError(f"The chat template leaves out the user's message. {advice}")
+    # A model's own may need variables that requests bring, and a request that lacks them is told so.
+    if settings.chat_template or settings.chat_template_file:
+        raise LoadError(f"The chat template fails on a user's message ({failures[0]}). {advice}")
 
 
 class _GenerationTag(Extension):

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Generic, NoReturn, TypeVar
@@ -11,6 +12,7 @@ from pydantic import ValidationError
 
 from server.cli.config import preset_names, read_config
 from server.cli.errors import UsageError
+from server.cli.keys import check_key_sources, check_meant_to_be_open
 from server.cli.reference import help_text
 from server.cli.sources import Findings, Given, overlay, read_flags, read_variables
 from server.settings import ServerSettings
@@ -20,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 S = TypeVar("S", bound=Settings)
 Extend = Callable[[argparse.ArgumentParser], object]
+# pydantic reads `8.000` as the integer 8, and a list of numbers reads `1,024` as 1 and 24.
+_THOUSANDS = {int: re.compile(r"\d(\.\d{3}|,0\d\d)(?!\d)"), float: re.compile(r"\d,0\d\d(?!\d)")}
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,11 @@ def read(
     parser = _Parser(prog=prog, description=description, allow_abbrev=False)
     parser.settings_class = settings_class
     parser.add_argument(
-        "--config", metavar="FILE", help=f"a file of NAME=value lines, or a preset: {', '.join(preset_names())}"
+        "--config",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help=f"a file of NAME=value lines, or a preset: {', '.join(preset_names())}; a later one beats an earlier one",
     )
     if extend:
         extend(parser)
@@ -66,17 +74,28 @@ def read(
 
     # One file or environment serves every command, so the server's other settings are no mistake in it.
     known = list({option.name: option for option in ServerSettings.options() + options}.values())
-    from_file = _read_file(found, known, arguments.config) if arguments.config else {}
-    given = overlay(from_file, read_variables(found, known, os.environ, None), from_flags)
+    environment = [(name, Given(text, name)) for name, text in os.environ.items()]
+    files = [read_config(name) for name in arguments.config]
+    in_files = [variable for file in files for variable in file]
+    from_files = [read_variables(found, known, dict(file), in_file=True) for file in files]
+    given = overlay(*from_files, read_variables(found, known, dict(environment), in_file=False), from_flags)
     found.check()
     if strays:
-        parser.error(f"unrecognized arguments: {' '.join(strays)}")
+        secret_flags = tuple(flag for option in known if option.secret for flag in option.flags)
+        hidden = any(word.replace("_", "-").startswith(secret_flags) for word in argv)
+        parser.error(f"unrecognized arguments: {'not shown, as one may be a key' if hidden else ' '.join(strays)}")
 
     given = {name: value for name, value in given.items() if name in settings_class.model_fields}
-    ignored = list(dict.fromkeys(found.ignored))
-    notes = found.warnings + ([f"Accepted, with no effect here: {', '.join(ignored)}"] if ignored else [])
-    sources = {name: value.source for name, value in given.items()}
-    return Invocation(_validate(settings_class, given), arguments, sources, notes)
+    settings = _validate(settings_class, given)
+    if isinstance(settings, ServerSettings):
+        check_key_sources(found.flags, environment, *files)
+        check_meant_to_be_open(settings, environment, in_files)
+    _export(dict(in_files), known)
+
+    notes = [f"--config {name} sets nothing" for name, file in zip(arguments.config, files, strict=True) if not file]
+    if found.ignored:
+        notes.append(f"Accepted, with no effect here: {', '.join(dict.fromkeys(found.ignored))}")
+    return Invocation(settings, arguments, {name: value.source for name, value in given.items()}, notes)
 
 
 def parse(
@@ -89,23 +108,19 @@ def parse(
     return invocation.settings, invocation.arguments
 
 
-def _read_file(findings: Findings, options: list[Option], name: str) -> dict[str, Given]:
-    variables = read_config(name)
-    if not variables:
-        findings.warnings.append(f"--config {name} sets nothing")
+def _export(variables: Mapping[str, Given], options: list[Option]) -> None:
+    """ggml and the libraries under it read the process's environment."""
     settings = {env for option in options for env in option.env_names if env.startswith("LLAMA_")}
-    for key, value in variables.items():
-        # ggml and the libraries under it read the process's environment.
-        if key not in settings and not key.startswith(PREFIX):
-            os.environ.setdefault(key, value)
-    return read_variables(findings, options, variables, name)
+    for name, given in variables.items():
+        if name not in settings and not name.startswith(PREFIX):
+            os.environ.setdefault(name, given.text)
 
 
 def _validate(settings_class: type[S], given: Mapping[str, Given]) -> S:
     # The class reads the environment itself, and would bring back a variable that a rival flag has beaten.
     values = {option.name: option.default for option in settings_class.options() if option.find(os.environ)}
     try:
-        return settings_class(**values | {name: value.text for name, value in given.items()})
+        settings = settings_class(**values | {name: value.text for name, value in given.items()})
     except ValidationError as error:
         reasons: dict[str, list[str]] = {}
         for problem in error.errors():
@@ -121,3 +136,9 @@ def _validate(settings_class: type[S], given: Mapping[str, Given]) -> S:
                 reason = f"{given[name].source}: bad value{value}: {reason}"
             lines.append(reason)
         raise UsageError("; ".join(lines)) from None
+    for name, typed in given.items():
+        result = getattr(settings, name)
+        first = result[0] if isinstance(result, tuple) and result else result
+        if (pattern := _THOUSANDS.get(type(first))) and pattern.search(typed.text):
+            raise UsageError(f"{typed.source}: bad value {typed.text!r}: write a number with no thousands separator")
+    return settings

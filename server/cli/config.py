@@ -1,6 +1,5 @@
 """Read a `--config` file: `NAME=value` lines, from a path or a preset's name."""
 
-import codecs
 import os
 import re
 from collections import ChainMap
@@ -11,16 +10,41 @@ from pathlib import Path
 from dotenv.parser import parse_stream
 
 from server.cli.errors import UsageError
+from server.cli.sources import Given
+from server.text_files import read_entries
+from speculative.errors import InputError
 from speculative.options import unquote
 
 # A link to `configs/` in a checkout, and a copy of it in a wheel.
 PRESETS = Path(__file__).parent / "presets"
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-# `${NAME}` or `${NAME:-default}`. Without braces only `$NAME/` counts, since keys and patterns hold dollars too.
-_REFERENCE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}|^\$(\w+)(?=/)")
-_LARGEST_FILE = 1 << 20
-# What web pages and word processors put into copied text.
-_TYPOGRAPHY = str.maketrans({"\ufeff": None, "\u200b": None, "\u00a0": " ", "“": '"', "”": '"'})
+_BRACED = r"\$\{(?P<braced>\w+)(?::-(?P<default>[^}$]*))?\}"
+_REFERENCE = re.compile(_BRACED + r"|\$(?P<bare>[A-Za-z_]\w*)", re.ASCII)
+# Keys and patterns hold dollars too, and single quotes keep those.
+_SINGLE_QUOTED_REFERENCE = re.compile(_BRACED, re.ASCII)
+# What web pages put into copied text.
+_SPACES = str.maketrans({"\u200b": None, "\u00a0": " "})
+
+_BARE, _DOUBLE, _SINGLE = "", '"', "'"
+_KEEP = "put the value in single quotes to keep it as it is"
+# Shells, Docker and dotenv read these differently, or they are slips. Each row: the quotes, a pattern, what to say.
+_AMBIGUOUS = (
+    ({_BARE, _DOUBLE, _SINGLE}, r"(?i)(?<![\w{$])(LLAMA|GGML)_\w+\s*=", "give each variable a line of its own"),
+    ({_BARE}, r"\s[A-Z_][A-Z0-9_]*=", "give each variable a line of its own, or put the value in quotes"),
+    ({_BARE}, r"\s(;|//)|\s\\$", "a comment starts with #, and a line cannot be continued; else use quotes"),
+    ({_BARE}, r"^[“”‘’„«]", "the quotes do not pair up; use straight ones"),
+    ({_BARE, _DOUBLE}, r"\\\$", f"a backslash does not escape a dollar here; {_KEEP}"),
+    (
+        {_BARE, _DOUBLE},
+        rf"(?!{_BRACED})\$[({{]|^`.*`$|(?<!{{)%(?![0-9A-F]{{2}}%[0-9A-F]{{2}})[A-Za-z_]\w*%",
+        f"only $NAME, ${{NAME}} and ${{NAME:-default}} are expanded; {_KEEP}",
+    ),
+)
+# The parser would turn `"D:\temp"` into a tab, and halve the backslashes of `'\\host'`.
+_ESCAPES = {
+    _DOUBLE: (r'"(?:[^"\\]|\\[^abfnrtv])*\\[abfnrtv]', f"a backslash here could be an escape; {_KEEP}"),
+    _SINGLE: (r"'[^']*\\\\", "two backslashes here could mean one; write the value with no quotes"),
+}
 
 
 def preset_names() -> list[str]:
@@ -42,46 +66,48 @@ def locate(name: str) -> Path:
     raise UsageError(f"--config {name}: no such file or preset; the presets are {', '.join(preset_names())}")
 
 
-def _decode(data: bytes) -> str:
-    # PowerShell's `>` writes UTF-16, and an old Notepad the Windows code page.
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
+def read_config(name: str) -> list[tuple[str, Given]]:
+    """The file's variables in order, expanded. Raises UsageError for a line whose meaning is in doubt."""
     try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
-
-
-def read_config(name: str) -> dict[str, str]:
-    """The file's variables, with `${NAME}` expanded. Raises UsageError for a line that sets nothing."""
-    try:
-        with locate(name).open("rb") as file:
-            data = file.read(_LARGEST_FILE + 1)
-    except OSError as error:
-        raise UsageError(f"--config {name}: {error.strerror}") from None
-    text = _decode(data).translate(_TYPOGRAPHY)
-    if len(data) > _LARGEST_FILE or "\0" in text:
-        raise UsageError(f"--config {name}: expected a text file of NAME=value lines")
-    variables: dict[str, str] = {}
-    for line in parse_stream(StringIO(text, newline=None)):
+        text = read_entries(locate(name), f"--config {name}").translate(_SPACES)
+    except InputError as error:
+        raise UsageError(str(error)) from None
+    if not text.strip():
+        # As a failed command or mount leaves it. It may have been meant to hold the key.
+        raise UsageError(f"--config {name} is empty")
+    variables: list[tuple[str, Given]] = []
+    for line in parse_stream(StringIO(text)):
         if line.key is None and not line.error:
             continue
         # The parser counts from the blank lines before a statement.
         source = line.original.string
         number = line.original.line + source[: len(source) - len(source.lstrip())].count("\n")
+        where = f"{name}, line {number}"
         if line.key is None or line.value is None or not _NAME.fullmatch(line.key):
-            raise UsageError(f"{name}, line {number}: expected NAME=value")
+            raise UsageError(f"{where}: expected NAME=value")
         key = line.key.upper() if line.key.upper().startswith(("LLAMA_", "GGML_")) else line.key
-        variables[key] = _expand(unquote(line.value), ChainMap(os.environ, variables), f"{name}, line {number}")
+        known = ChainMap(os.environ, {earlier: given.text for earlier, given in variables})
+        value = _value(unquote(line.value), source.partition("=")[2].lstrip(), known, where)
+        variables.append((key, Given(value, f"{key} in {where}")))
     return variables
 
 
-def _expand(value: str, variables: Mapping[str, str], where: str) -> str:
-    def replacement(match: re.Match[str]) -> str:
-        name = match[1] or match[3]
-        # Taken as empty, a missing key would leave the server open.
-        if not variables.get(name) and match[2] is None:
-            raise UsageError(f"{where}: the variable {name} is not set")
-        return variables.get(name) or match[2]
+def _value(parsed: str, typed: str, variables: Mapping[str, str], where: str) -> str:
+    quote = typed[0] if typed.startswith((_DOUBLE, _SINGLE)) else _BARE
+    if quote and re.match(_ESCAPES[quote][0], typed):
+        raise UsageError(f"{where}: {_ESCAPES[quote][1]}")
+    for quotes, pattern, advice in _AMBIGUOUS:
+        if quote in quotes and re.search(pattern, parsed):
+            raise UsageError(f"{where}: {advice}")
 
-    return _REFERENCE.sub(replacement, value)
+    def expansion(match: re.Match[str]) -> str:
+        value: str | None = variables.get(match["braced"] or match["bare"]) or match["default"]
+        if value is not None:
+            return value
+        # Taken as empty, a missing key would leave the server open.
+        if match["braced"]:
+            raise UsageError(f"{where}: the variable {match['braced']} is not set")
+        # With no braces, the name may be the rest of a key.
+        raise UsageError(f"{where}: the variable after $ is not set; if it is none, {_KEEP}")
+
+    return (_SINGLE_QUOTED_REFERENCE if quote == _SINGLE else _REFERENCE).sub(expansion, parsed)

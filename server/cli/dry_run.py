@@ -6,6 +6,7 @@ from typing import Any
 
 from server.cli.arguments import Invocation
 from server.cli.reference import sections, show
+from server.key_syntax import read_keys
 from server.models import resolve_models
 from server.models.errors import HubUnreachableError
 from server.settings import ServerSettings
@@ -25,6 +26,8 @@ def list_devices(settings: ServerSettings) -> None:
 
 
 def dry_run(invocation: Invocation[ServerSettings]) -> None:
+    if invocation.settings.api_key_file:
+        read_keys(invocation.settings.api_key_file)
     try:
         settings = resolve_models(invocation.settings.model_copy(update={"offline": True}))
     except HubUnreachableError:

@@ -1,6 +1,5 @@
 """What `generate` and `sweep` share: an engine with no server around it, and a prompt as tokens."""
 
-import codecs
 import sys
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from server.cli.errors import CommandError
 from server.errors import RequestError
 from server.models import SourceSettings, resolve_models
 from server.request import Conversation, GenerationRequest, Message
+from server.text_files import decode_text, read_text
 from speculative import Engine, EngineSettings
 
 
@@ -23,15 +23,8 @@ def load_engine(settings: LocalSettings) -> Engine:
 
 def read_prompt(path: Path) -> str:
     """A file's text, or stdin's for `-`, without what an editor adds: a BOM, CRs and the last newline."""
-    name = "stdin" if str(path) == "-" else str(path)
-    try:
-        data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except OSError as error:
-        raise CommandError(f"cannot read {name}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise CommandError(f"{name} is not UTF-8 text (at byte {error.start})") from None
-    return text.replace("\r\n", "\n").removesuffix("\n")
+    text = decode_text(sys.stdin.buffer.read(), "stdin") if str(path) == "-" else read_text(path, str(path))
+    return text.removesuffix("\n")
 
 
 def chat_tokens(chat: ChatFormat, prompt: str, system: str | None = None) -> list[int]:

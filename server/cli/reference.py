@@ -23,14 +23,28 @@ source. The `speculative` library reads the env vars of its own settings itself.
 - `--flag value` and `--flag=value` are the same, and so are underscores and hyphens.
 - A switch has a `--no-` form. Its env var takes `on`, `true` or `1`, and `off`, `false` or `0`.
 - A list is separated by commas, and its flag can be repeated.
-- An empty env var counts as unset.
+- An empty env var counts as unset, but an empty [key](operations.md#keys) stops start-up.
+- A `LLAMA_ARG_` variable that is no setting stops start-up, and so does a thousands separator in a number.
 
 ## Config files and presets
 
-`--config` takes a file of `NAME=value` lines with the env vars below, or the name of a preset. `#` starts a comment,
-`${NAME}` is expanded, and relative paths start at the working directory. A `LLAMA_` name that is no setting stops
-start-up. Any other variable, such as `GGML_OP_OFFLOAD_MIN_BATCH`, is put in the environment for llama.cpp, unless it is
-set there already.
+`--config` takes a file of `NAME=value` lines with the env vars below, or the name of a preset. The flag can be
+repeated, and a later file beats an earlier one. `#` starts a comment, and relative paths start at the working
+directory. A `LLAMA_` name that is no setting stops start-up. Any other variable, such as `GGML_OP_OFFLOAD_MIN_BATCH`,
+is put in the environment for llama.cpp, unless it is set there already.
+
+| In a value | Means |
+|---|---|
+| `${NAME}`, `${NAME:-default}` | That variable, from the environment or an earlier line. An unset one needs a default |
+| `$NAME` | The same, except in single quotes |
+| A backslash | Itself. In double quotes, `\\\\` is a backslash and `\\"` a quote |
+| A line break inside quotes | A new line |
+
+A line that shells, Docker and dotenv would read differently stops start-up, and the message gives its number. Examples
+are `$(command)`, `%NAME%`, `"D:\\temp"` and two variables on one line. Single quotes keep such text as it is.
+
+Config files, key files, chat templates and prompt files are UTF-8, UTF-16 or UTF-32, with any line endings. Any other
+encoding is refused at its first bad line.
 
 | Preset | For |
 |---|---|

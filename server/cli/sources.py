@@ -38,12 +38,13 @@ class Given:
 
 @dataclass
 class Findings:
-    """The names that the sources gave and that are not settings."""
+    """What the sources gave besides the settings' final values."""
 
+    # Each use of a setting's flag, under the setting's name.
+    flags: list[tuple[str, Given]] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
     lacking: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     mistakes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
 
     def add_foreign(self, foreign: ForeignFlag, name: str, value: str) -> None:
         feature = foreign.refusal(value)
@@ -68,25 +69,24 @@ def _unknown(kind: str, name: str, known: Iterable[str]) -> str:
 
 
 def read_variables(
-    findings: Findings, options: list[Option], variables: Mapping[str, str], file: str | None
+    findings: Findings, options: list[Option], variables: Mapping[str, Given], *, in_file: bool
 ) -> dict[str, Given]:
     """Read the environment, or a config file. A stray name in the environment may be another program's."""
-    where = f" in {file}" if file else ""
     names = {name for option in options for name in option.env_names}
     own = names | {option.off_env_name for option in options if option.is_switch}
     foreign = {flag.env: flag for flag in FOREIGN_FLAGS if flag.env}
-    for name, text in variables.items():
-        if name in own or not unquote(text) or _LIBRARY_VARIABLES.fullmatch(name):
+    for name, given in variables.items():
+        if name in own or not unquote(given.text) or _LIBRARY_VARIABLES.fullmatch(name):
             continue
         if flag := foreign.get(name):
-            findings.add_foreign(flag, name + where, unquote(text))
+            findings.add_foreign(flag, given.source, unquote(given.text))
         elif (flag := foreign.get(name.replace(f"{PREFIX}NO_", PREFIX))) and flag.arity == 0:
-            findings.ignored.append(name + where)
-        elif file and (name.startswith(("LLAMA", "LAMA")) or PREFIX + name.upper() in own):
-            findings.mistakes.append(_unknown("setting", name, names | set(foreign)) + where)
-        elif name.startswith(PREFIX):
-            findings.warnings.append(_unknown("setting", name, names | set(foreign)))
-    return {option.name: Given(match[1], match[0] + where) for option in options if (match := option.find(variables))}
+            findings.ignored.append(given.source)
+        elif name.startswith(("LLAMA", "LAMA") if in_file else PREFIX) or (in_file and PREFIX + name.upper() in own):
+            findings.mistakes.append(_unknown("setting", name, names | set(foreign)) + given.source.removeprefix(name))
+    texts = {name: given.text for name, given in variables.items()}
+    matches = {option.name: match for option in options if (match := option.find(texts))}
+    return {setting: Given(text, variables[name].source) for setting, (name, text) in matches.items()}
 
 
 def overlay(*sources: Mapping[str, Given]) -> dict[str, Given]:
@@ -146,6 +146,7 @@ def read_flags(
             elif value is None and (value := next_value()) is None and (value := option.bare) is None:
                 findings.mistakes.append(f"{flag} needs a value")
                 continue
+            findings.flags.append((option.name, Given(value, flag)))
             if option.is_list and option.name in given:
                 value = given[option.name].text + option.separator + value
             given[option.name] = Given(value, flag)

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from server.chat import ChatFormat, ChatSettings, template
@@ -50,9 +52,24 @@ def test_a_template_can_neither_leave_its_sandbox_nor_run_for_ever(source, monke
         render(source, m={})
 
 
-def test_a_template_file_as_windows_saves_it_gives_the_same_prompt(vocabulary, tmp_path):
-    path = tmp_path / "my template.jinja"
-    path.write_text(TEMPLATES["generic"] + "\n", encoding="utf-8-sig", newline="\r\n")
+GENERIC = TEMPLATES["generic"]
+NAMED = [{"name": "rag", "template": "{{ messages }}"}, {"name": "default", "template": GENERIC}]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        GENERIC,
+        json.dumps({"chat_template": GENERIC}, indent=2),
+        json.dumps({"bos_token": "<s>", "chat_template": NAMED}),
+        json.dumps(GENERIC),
+    ],
+    ids=["jinja", "chat_template.json", "tokenizer_config.json", "json-string"],
+)
+def test_a_template_file_gives_the_same_prompt_however_it_was_saved(vocabulary, tmp_path, text, encoding):
+    path = tmp_path / "my template"
+    path.write_text(text + "\n", encoding=encoding, newline="\r\n")
 
     chat = ChatFormat(vocabulary, ChatSettings(chat_template_file=path))
 
@@ -65,6 +82,12 @@ def test_a_template_file_as_windows_saves_it_gives_the_same_prompt(vocabulary, t
         ({"chat_template_file": "/no/such.jinja"}, "No such file"),
         ({"chat_template": "a\n{% for %}"}, "line 2"),
         ({"chat_template": "llama2"}, "only built-in name"),
+        ({"chat_template": "{% for m in messages %}{{ m.text }}{% endfor %}"}, "leaves out the user's message"),
+        ({"chat_template": "{{ raise_exception('No users.') }}"}, "fails on a user's message .No users"),
+        ({"chat_template": '{"chat_template": "{{ messages }}",\n\n oops}'}, "line 3: this is not valid JSON"),
+        ({"chat_template": '{"template": "{{ messages }}"}'}, "no template under `chat_template`"),
+        ({"chat_template": "```jinja\n{{ messages }}\n```"}, "Markdown fence"),
+        ({"chat_template": r"{% for m in messages %}\n  {{ m.content }}{% endfor %}"}, "JSON string's escapes"),
     ],
 )
 def test_a_bad_template_stops_the_start_with_its_cause(vocabulary, settings, cause):

@@ -49,7 +49,7 @@ def test_a_flag_beats_an_env_var_which_beats_the_file(config):
     assert found.sources == {
         "ctx_size": "-c",
         "batch_size": "LLAMA_ARG_BATCH",
-        "ubatch_size": f"LLAMA_ARG_UBATCH in {file[1]}",
+        "ubatch_size": f"LLAMA_ARG_UBATCH in {file[1]}, line 3",
     }
 
 
@@ -175,12 +175,12 @@ def test_a_misspelt_flags_value_is_not_printed():
     assert "hunter2" not in refusal("--api-kye=hunter2") + refusal("--api-kye", "hunter2")
 
 
-def test_a_misspelt_env_var_gets_a_warning():
+def test_a_misspelt_env_var_stops_the_start():
     os.environ.update(LLAMA_ARG_CTX_SIZ="5", LLAMA_CLOUD_API_KEY="another program's")
-    assert invoke().notes == ["unknown setting LLAMA_ARG_CTX_SIZ (did you mean LLAMA_ARG_CTX_SIZE?)"]
+    assert refusal() == "unknown setting LLAMA_ARG_CTX_SIZ (did you mean LLAMA_ARG_CTX_SIZE?)"
 
 
-def test_an_empty_config_file_gets_a_warning(config):
+def test_a_config_file_of_comments_gets_a_note(config):
     assert invoke(*config("# LLAMA_ARG_CTX_SIZE=5")).notes[0].endswith("my.env sets nothing")
 
 
@@ -193,7 +193,8 @@ CLEAN = "LLAMA_ARG_CTX_SIZE=512\nLLAMA_ARG_MODEL=/my models/é.gguf\nLLAMA_ARG_O
         CLEAN,
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("cp1252"),
+        CLEAN.encode("utf-16-le"),
+        b"".join(line.encode("utf-8-sig") for line in CLEAN.splitlines(keepends=True)),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("\n", "  # a comment\n\n"),
@@ -217,16 +218,49 @@ def test_a_config_file_reads_the_same_however_it_was_saved(config, saved):
         ("LLAMA_CTX_SIZE=7", "did you mean LLAMA_ARG_CTX_SIZE?"),
         ("ctx_size=7", "did you mean LLAMA_ARG_CTX_SIZE?"),
         ("LLAMA_ARG_MMPROJ=m.gguf", "not supported: LLAMA_ARG_MMPROJ in"),
-        ("LLAMA_N_RS_SEQ=many", "my.env: bad value 'many'"),
+        ("LLAMA_N_RS_SEQ=many", "my.env, line 1: bad value 'many'"),
         ("# Title\n\n\n--ctx-size 7", "line 4: expected NAME=value"),
         ("LLAMA_ARG_PORT=1\nLLAMA_ARG_CPU_MOE", "line 2: expected NAME=value"),
         ('LLAMA_ARG_ALIAS="open', "line 1: expected NAME=value"),
         ("LLAMA_API_KEY=${MY_MISSING_KEY}", "line 1: the variable MY_MISSING_KEY is not set"),
         (b"GGUF\x03\0\0\0", "expected a text file"),
+        ("\n", "my.env is empty"),
+        ('\nLLAMA_ARG_CACHE_DIR="D:\\temp\\forerun"', "line 2: a backslash here could be an escape"),
+        (r"LLAMA_ARG_CACHE_DIR='\\host\share'", "line 1: two backslashes"),
+        ("\nLLAMA_ARG_CTX_SIZE=8.000", "line 2: bad value '8.000': write a number with no thousands separator"),
+        ("LLAMA_ARG_FIT_TARGET=1,024", "no thousands separator"),
+        ("LLAMA_ARG_CACHE_DIR=/data/$MY_MISSING_USER", "line 1: the variable after $ is not set"),
+        ("LLAMA_ARG_CACHE_DIR=%APPDATA%/cache", "line 1: only $NAME"),
+        ("LLAMA_ARG_CACHE_DIR=/data ; the big disk", "line 1: a comment starts with #"),
+        ("LLAMA_ARG_CACHE_DIR=/data GGML_A=1", "line 1: give each variable a line"),
+        ("LLAMA_ARG_CACHE_DIR=„/data“", "line 1: the quotes do not pair up"),
+        ("LLAMA_ARG_MODEL=/é.gguf\r\n# caf".encode() + b"\xe9", "line 2: this is not UTF-8"),
+        (CLEAN.encode("cp1252"), "line 2: this is not UTF-8"),
+        (CLEAN.encode("utf-16")[:-1], "line 3: this is not UTF-8"),
     ],
 )
 def test_a_mistake_in_a_config_file_stops_the_start(config, text, message):
     assert message in refusal(*config(text))
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "expected"),
+    [
+        ("CACHE_DIR=/data/$MY_USER", "cache_dir", Path("/data/dana")),
+        ('CACHE_DIR="/data/${MY_USER}s" # $HOME', "cache_dir", Path("/data/danas")),
+        ("CACHE_DIR='/data/$MY_USER'", "cache_dir", Path("/data/$MY_USER")),
+        (r"CACHE_DIR=D:\temp\forerun", "cache_dir", Path(r"D:\temp\forerun")),
+        (r"CACHE_DIR='D:\temp\forerun'", "cache_dir", Path(r"D:\temp\forerun")),
+        (r'CACHE_DIR="D:\\temp"', "cache_dir", Path(r"D:\temp")),
+        ('CHAT_TEMPLATE_KWARGS={"a": "say “hi”"}', "chat_template_kwargs", {"a": "say “hi”"}),
+        (r'CHAT_TEMPLATE_KWARGS="{\"a\": 1}"', "chat_template_kwargs", {"a": 1}),
+        ('THINK_BUDGET_MESSAGE="Enough.\nAnswer."', "reasoning_budget_message", "Enough.\nAnswer."),
+        ("TIMEOUT=1.000", "timeout", 1),
+    ],
+)
+def test_a_value_in_a_config_file_is_the_one_that_was_meant(config, line, name, expected):
+    os.environ["MY_USER"] = "dana"
+    assert getattr(invoke(*config(f"LLAMA_ARG_{line}")).settings, name) == expected
 
 
 def test_a_files_other_variables_go_to_the_environment_unless_it_has_them(config):

@@ -56,7 +56,7 @@ def test_the_prompt_goes_through_the_chat_template_unless_raw(run):
     assert run("--raw", "-p", "Hi")[3] == ["Hi"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_a_saved_or_piped_prompt_is_the_typed_one(run, tmp_path, encoding):
     data = f"{PROMPT}\n".replace("\n", "\r\n").encode(encoding)
     (tmp_path / "my prompt").write_bytes(data)
@@ -85,9 +85,10 @@ def test_a_terminal_gets_no_control_characters_from_the_model(run, monkeypatch):
     ("arguments", "stdin", "cause"),
     [
         ([], b" \n", "the prompt is empty"),
-        ([], b"caf\xe9", "stdin is not UTF-8"),
+        ([], b"caf\xe9", "stdin, line 1: this is not UTF-8"),
+        ([], b"one\n" + "two".encode("utf-16-le"), "stdin, line 2: expected a text file"),
         (["caf\udce9"], b"", "not UTF-8"),
-        (["-f", "no/such/file"], b"", "cannot read no/such/file"),
+        (["-f", "no/such/file"], b"", "no/such/file cannot be read"),
         (["Hi", "-f", "file"], b"", "not allowed with"),
         (["Hi", "-n", "0"], b"", "-n must be"),
         (["word " * 9000], b"", "the context holds 8192"),

@@ -73,7 +73,7 @@ def test_a_dry_run_prints_the_plan_and_each_settings_source_and_loads_nothing(mo
     assert {
         "--ctx-size 512 -c",
         "--top-k 7 LLAMA_ARG_TOP_K",
-        "--n-rs-seq 7 LLAMA_N_RS_SEQ in hybrid-moe-8gb",
+        "--n-rs-seq 7 LLAMA_N_RS_SEQ in hybrid-moe-8gb, line 23",
         "--temperature 0.6 the model's file",
         "--top-p 0.95 default",
         "--api-key (hidden) --api-key",
