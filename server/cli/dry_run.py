@@ -8,7 +8,7 @@ from server.cli.arguments import Invocation
 from server.cli.reference import sections, show
 from server.key_syntax import read_keys
 from server.models import resolve_models
-from server.models.errors import HubUnreachableError
+from server.models.errors import HubError
 from server.settings import ServerSettings
 from speculative.fit.machine import MIB
 from speculative.fit.report import plan_lines, plan_warnings
@@ -30,7 +30,7 @@ def dry_run(invocation: Invocation[ServerSettings]) -> None:
         read_keys(invocation.settings.api_key_file)
     try:
         settings = resolve_models(invocation.settings.model_copy(update={"offline": True}))
-    except HubUnreachableError:
+    except HubError:
         recommended, plan = {}, ["No plan yet: it needs the model's file, which `forerun pull` gets."]
     else:
         recommended, plan = _recommended(settings), _plan(settings)

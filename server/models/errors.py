@@ -5,8 +5,8 @@ class ModelError(Exception):
     """A model could not be found, downloaded or imported."""
 
 
-class HubUnreachableError(ModelError):
-    """The hub gave no answer about a repository, so what is on disk is all there is."""
+class HubError(ModelError):
+    """The hub did not give a repository's files, so what is on disk is all there is."""
 
 
 class UnsupportedModelError(ModelError):

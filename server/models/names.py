@@ -11,10 +11,17 @@ from server.models.errors import ModelError
 # With no quant in the name, llama-server takes the first of these that a repository has.
 PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
 
+MAIN = "main"
+
+# An address does not mark where a branch's name ends, so only the hub's own refs may hold a plain slash.
+_REVISION = r"(?:refs/(?:pr|convert)/)?\w[\w.%+-]*"
 _NAME = re.compile(
-    r"""(?:(?:https?://)?(?:huggingface|hf)\.co/|hf://)?
+    rf"""(?:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/|(?P<uri>hf://(?:models/)?))?
         (?P<repo>\w[\w.-]*/\w[\w.-]*)
-        (?: :(?P<quant>\w[\w.-]*) | /(?:blob|resolve)/main/(?P<file>[^?]+)(?:\?.*)? | /tree/main/? | / )?""",
+        (?: /(?:blob|resolve)/(?P<file_revision>{_REVISION})/(?P<file>[^?]+)
+          | /tree/(?P<tree_revision>{_REVISION})/?
+          | (?:@(?P<revision>{_REVISION}))? (?: :(?P<quant>\w[\w.-]*) | / | (?(uri)/(?P<uri_file>[^?]+)) )
+        )(?:\?.*)?""",
     re.VERBOSE | re.ASCII,
 )
 _SPLIT = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
@@ -28,6 +35,8 @@ class ModelName:
     repo: str
     quant: str | None = None
     file: str | None = None
+    # A branch, a tag or a commit.
+    revision: str = MAIN
     # For a draft model: a repository's MTP head, where it has one, comes before its models.
     prefers_head: bool = False
 
@@ -35,11 +44,13 @@ class ModelName:
     def parse(cls, text: str, file: str | None = None) -> "ModelName":
         """Also takes the address of a repository's page or of one of its files, as copied from a browser."""
         match = _NAME.fullmatch(text.strip().strip("'\""))
-        if not match or ".." in match["repo"] or "--" in match["repo"]:
+        parts = {part: unquote(found) for part, found in match.groupdict().items() if found} if match else {}
+        revision = parts.get("revision") or parts.get("file_revision") or parts.get("tree_revision") or MAIN
+        if not match or ".." in match["repo"] or "--" in match["repo"] or ".." in revision:
             raise ModelError(f"{text!r} is not a model name. Write OWNER/REPO or OWNER/REPO:QUANT; -m takes a path.")
-        quant = (match["quant"] or "latest").upper()
-        file = file or (unquote(match["file"]) if match["file"] else None)
-        return cls(match["repo"], None if quant == "LATEST" else quant, file)
+        quant = parts.get("quant", "latest").upper()
+        file = file or parts.get("file") or parts.get("uri_file")
+        return cls(match["repo"], None if quant == "LATEST" else quant, file, revision)
 
     def is_first_choice(self, file: str) -> bool:
         """Whether `file`, chosen among some of a repository's files, would also be chosen among them all."""
@@ -48,9 +59,10 @@ class ModelName:
         return bool(self.file or self.quant) or _has_quant(file, PREFERRED_QUANTS[0])
 
     def __str__(self) -> str:
+        source = self.repo if self.revision == MAIN else f"{self.repo}@{self.revision}"
         if self.file:
-            return f"{self.repo}/{self.file}"
-        return f"{self.repo}:{self.quant}" if self.quant else self.repo
+            return f"{source}/{self.file}"
+        return f"{source}:{self.quant}" if self.quant else source
 
 
 def parts_of(file: str) -> list[str]:

@@ -1,16 +1,18 @@
 """Finds a model on this machine, or else brings it here."""
 
+import logging
 import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from server.models.errors import HubUnreachableError, ModelError
+from server.models.errors import HubError, ModelError
 from server.models.names import PREFERRED_QUANTS, ModelName, choose, models_among, parts_of
 from server.models.settings import SourceSettings
 from server.models.store import Store, files_in
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_0"
 
@@ -69,30 +71,33 @@ def pull(name: str, settings: SourceSettings | None = None, *, update: bool = Fa
 def _pull(name: ModelName, settings: SourceSettings, update: bool) -> Path:
     store = Store.locate(settings.model_store)
     try:
-        found = None if update else store.find(name)
+        found, damaged = (None, None) if update else store.find(name)
         if found and name.is_first_choice(found.name):
             return found
         try:
-            return _from_hub(name, store, settings, update)
-        except HubUnreachableError:
+            return _from_hub(name, store, settings, update, retry=found is None)
+        except HubError as error:
+            if damaged:
+                raise ModelError(f"{damaged} is damaged, and cannot be fetched again. {error}") from error
             if not update and (found := found or _from_downloaded_weights(name, store)):
+                logger.info("Using %s, which is here. %s", found.name, error)
                 return found
             raise
     except OSError as error:
         raise ModelError(f"Cannot store {name}: {error}") from error
 
 
-def _from_hub(name: ModelName, store: Store, settings: SourceSettings, update: bool) -> Path:
+def _from_hub(name: ModelName, store: Store, settings: SourceSettings, update: bool, *, retry: bool) -> Path:
     if settings.offline or os.environ.get("HF_HUB_OFFLINE", "").upper() in {"1", "ON", "YES", "TRUE"}:
-        raise HubUnreachableError(f"Cannot get {name} in offline mode. Run `forerun pull` for it while online.")
+        raise HubError(f"Cannot get {name} in offline mode. Run `forerun pull` for it while online.")
     from server.models.hub import Hub
 
-    hub = Hub(store, settings.hf_token)
-    files = hub.files(name.repo)
+    hub = Hub(name, store, settings.hf_token)
+    files = hub.files(retry=retry)
     if parts := choose(files, name):
-        return hub.download(name.repo, parts) / parts[0]
+        return hub.download(parts) / parts[0]
     if _is_importable(name, files):
-        return _import(name, files, partial(hub.download, name.repo), store, update)
+        return _import(name, files, hub.download, store, update)
     if models := models_among(files):
         raise ModelError(f"{name.repo} has no GGUF for {name.file or name.quant}. It has: {', '.join(sorted(models))}.")
     raise ModelError(f"{name.repo} has no {name.file or 'GGUF file, and no safetensors model to import'}.")
@@ -100,14 +105,21 @@ def _from_hub(name: ModelName, store: Store, settings: SourceSettings, update: b
 
 def _from_downloaded_weights(name: ModelName, store: Store) -> Path | None:
     """Another quant of a model that was imported before needs no network."""
-    snapshot = next((folder for folder in store.snapshots(name.repo) if any(folder.glob("*.safetensors"))), None)
+    snapshot = next((folder for folder in store.snapshots(name) if any(folder.glob("*.safetensors"))), None)
     if snapshot is None:
         return None
     files = files_in(snapshot)
     # Another program may have downloaded only part of the model, and its chat template would be lost without a word.
-    if _is_importable(name, files) and "tokenizer_config.json" in files:
-        return _import(name, files, lambda _: snapshot, store, update=False)
-    return None
+    if not _is_importable(name, files) or "tokenizer_config.json" not in files:
+        return None
+    if damaged := store.first_damaged(snapshot, files):
+        raise ModelError(f"{damaged} is damaged. Run `forerun pull {name}` while the hub answers, to fetch it again.")
+    from server.models.importer.weights import weight_files
+
+    # With a shard missing, the cause to report is whatever kept it from coming.
+    if not files.issuperset(weight_files(snapshot)):
+        return None
+    return _import(name, files, lambda _: snapshot, store, update=False)
 
 
 def _is_importable(name: ModelName, files: Collection[str]) -> bool:
@@ -120,8 +132,8 @@ def _import(
     from server.models.importer import import_model
 
     quant = name.quant or PREFERRED_QUANTS[0]
-    with store.importing(name.repo) as scratch:
-        destination = store.import_path(name.repo, quant)
+    with store.importing(name) as scratch:
+        destination = store.import_path(name, quant)
         # The import that held the lock may have been of this very model.
         if update or not destination.exists():
             import_model(name.repo, quant, files, fetch, scratch).replace(destination)

@@ -33,13 +33,17 @@ SPLIT = ["Q8_0/m-00001-of-00002.gguf", "Q8_0/m-00002-of-00002.gguf"]
         ("hf.co/a/b:UD-Q4_K_XL", ModelName("a/b", "UD-Q4_K_XL")),
         ("https://huggingface.co/a/b/tree/main", ModelName("a/b")),
         ("https://huggingface.co/a/b/resolve/main/x/m%201.gguf?download=true", ModelName("a/b", file="x/m 1.gguf")),
+        ("https://huggingface.co/a/b?not-for-all-audiences=true", ModelName("a/b")),
+        ("hf://models/a/b/x/m.gguf", ModelName("a/b", file="x/m.gguf")),
     ],
 )
 def test_a_name_is_read_as_people_type_or_paste_it(text, name):
     assert ModelName.parse(text) == name
 
 
-@pytest.mark.parametrize("text", ["", "b", "a/b/c", "../b", "a/..", "a/b:", "a/b:../x", "/models/m.gguf", "a--b/c"])
+@pytest.mark.parametrize(
+    "text", ["", "b", "a/b/c", "../b", "a/..", "a/b:", "a/b:../x", "/models/m.gguf", "a--b/c", "a/b@x%2F..%2Fy"]
+)
 def test_what_is_no_name_is_refused(text):
     with pytest.raises(ModelError, match="OWNER/REPO"):
         ModelName.parse(text)

@@ -114,7 +114,7 @@ def test_a_model_that_is_not_there_gets_one_line_that_says_what_is(hub, repo, na
         pull(name)
 
 
-def test_a_hub_that_is_down_gets_one_line(hub):
+def test_a_hub_that_is_down_gets_one_line(hub, waits):
     hub.down = True
     with pytest.raises(ModelError, match=r"\ACould not get a/B from Hugging Face: .*503.*\Z"):
         pull("a/B")
