@@ -24,6 +24,8 @@ class ReplyPlan:
     constraints: Constraints = Constraints()  # noqa: RUF009
     stop: tuple[str, ...] = ()
     logprobs: int | None = None
+    # The hidden tokens that are part of a stop string.
+    stopping: frozenset[int] = frozenset()
     # Where thoughts go.
     as_reasoning: bool = True
     as_text: bool = False
@@ -40,7 +42,7 @@ class ReplyDecoder:
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._splitter = Splitter(plan.shape)
         self._steering = Steering(plan.vocabulary, plan.constraints)
-        self._stops = StopFilter(plan.stop)
+        self._stops = StopFilter(plan.stop, (plan.vocabulary.detokenize([token]) for token in plan.stopping))
         self._in_shown_thought = False
         self._called = False
         # The events of the current token, and those of each accepted token that are yet to be drained.
@@ -49,7 +51,7 @@ class ReplyDecoder:
         self._read("")
 
     def pick(self, logits: Logits) -> int:
-        token = self._sampler.sample(logits, self._steering.mask())
+        token = self._steering.in_place_of(self._sampler.sample(logits, self._steering.mask()))
         if self._plan.logprobs is not None and token not in self._end_tokens:
             self._events.append(token_logprob(self._plan.vocabulary, logits, token, self._plan.logprobs))
         return token
@@ -59,7 +61,8 @@ class ReplyDecoder:
         ended = token in self._end_tokens
         if not ended:
             self._steering.accept(token)
-            self._read("" if token in self._plan.hidden else self._utf8.decode(self._plan.vocabulary.piece(token)))
+            hidden = token in self._plan.hidden and (self._splitter.thinking or token not in self._plan.stopping)
+            self._read("" if hidden else self._utf8.decode(self._plan.vocabulary.piece(token)))
         self._undrained.append(self._events)
         self._events = []
         if self._remaining is not None:

@@ -70,7 +70,7 @@ class ChatFormat:
         """Raw text is the client's own template, so its special tokens count."""
         try:
             if isinstance(given, str):
-                prompt = Prompt(given, tuple(self._vocabulary.tokenize(given, add_special=True, parse_special=True)))
+                prompt = Prompt(given, self._tokenize_raw(given))
             else:
                 prompt = Prompt(self._vocabulary.detokenize(given), given)
         except InputError as error:
@@ -78,6 +78,13 @@ class ChatFormat:
         if not given or not prompt.tokens:
             raise RequestError("The prompt is empty.", param="prompt")
         return prompt
+
+    def _tokenize_raw(self, text: str) -> tuple[int, ...]:
+        """A text that spells the BOS token gets no second one."""
+        vocabulary = self._vocabulary
+        tokens = vocabulary.tokenize(text, add_special=True, parse_special=True)
+        doubled = vocabulary.add_bos and tokens[:2] == [vocabulary.bos] * 2
+        return tuple(tokens[1:] if doubled else tokens)
 
 
 def _scope(request: GenerationRequest) -> str:

@@ -1,11 +1,13 @@
 """Settles how a request's reply is read and constrained."""
 
+import re
 from dataclasses import replace
 
 from server.chat.decoder import ReplyPlan
 from server.chat.dialects import GENERIC, Dialect, Thinking
 from server.chat.grammars.cache import Grammars
 from server.chat.grammars.reply import ReplyRules
+from server.chat.markers import any_of
 from server.chat.prompt import Opening
 from server.chat.settings import ChatSettings
 from server.chat.splitter import ReplyShape
@@ -32,6 +34,7 @@ class Planner:
             if any(spelling in marker for marker in markers)
         }
         self._hidden = self._control - marking
+        self._special = re.compile(any_of(vocabulary.special_tokens))
         self._grammars = Grammars(vocabulary, self._hidden, settings)
 
     def plan(self, request: GenerationRequest, opening: Opening | None, scope: str) -> ReplyPlan:
@@ -43,9 +46,8 @@ class Planner:
             if request.output_format:
                 grammar = self._grammars.get(ReplyRules(GENERIC, {}, output_format=request.output_format), scope)
                 constraints = Constraints(grammar.start, binding=True)
-        # A client that stops at a control token must be able to see it.
-        stopping = {self._vocabulary.special_tokens.get(stop, -1) for stop in request.stop}
-        hidden = frozenset() if self._settings.special else self._hidden - stopping if stopping else self._hidden
+        hidden = frozenset() if self._settings.special else self._hidden
+        in_stops = {self._vocabulary.special_tokens[s] for stop in request.stop for s in self._special.findall(stop)}
         thoughts = self._settings.reasoning_format
         return ReplyPlan(
             self._vocabulary,
@@ -54,6 +56,7 @@ class Planner:
             constraints,
             request.stop,
             request.logprobs,
+            stopping=hidden & in_stops,
             as_reasoning=thoughts != "none",
             as_text=thoughts in ("none", "deepseek-legacy"),
         )
@@ -70,11 +73,13 @@ class Planner:
         inclined = opening.traits.thinks and (opening.thinking_wanted or bool(thinking.resume))
         may_think = opening.in_thought or (not opening.past_thought and (inclined or not binding))
         shape = ReplyShape(
-            thinking=thinking if may_think or (thinking.resume and not binding) else None,
+            thinking=thinking if may_think or not binding else None,
             starts_thinking=opening.in_thought,
             dialect=dialect if tools else None,
             formatted=output_format is not None,
             must_call=must_call,
+            parallel=conversation.parallel_tool_calls,
+            prefill=opening.prefill,
             stream_arguments=self._settings.stream_tool_arguments,
         )
         constraints = Constraints(
@@ -84,9 +89,11 @@ class Planner:
             example=dialect.write(_EXAMPLE_CALLS) if tools else "",
             banned=self._call_tokens(dialect) if conversation.tools and not tools else (),
             reasoning_budget=self._budget(conversation),
+            thought_close=self._thought_endings(thinking, "", may_call=bool(tools))[0],
         )
         if constraints.reasoning_budget is not None:
-            constraints = replace(constraints, thought_endings=self._thought_endings(thinking, may_call=bool(tools)))
+            endings = self._thought_endings(thinking, self._settings.reasoning_budget_message, may_call=bool(tools))
+            constraints = replace(constraints, thought_endings=endings)
         if tools or binding:
             rules = ReplyRules(
                 dialect,
@@ -110,11 +117,13 @@ class Planner:
         budget = self._settings.reasoning_budget if given is None else given
         return None if budget < 0 else budget
 
-    def _thought_endings(self, thinking: Thinking, *, may_call: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def _thought_endings(
+        self, thinking: Thinking, message: str, *, may_call: bool
+    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
         def tokens(text: str) -> tuple[int, ...]:
             return tuple(tokenize_continuation(self._vocabulary, text, parse_special=True))
 
-        ending = self._settings.reasoning_budget_message + thinking.close + thinking.resume.text
+        ending = message + thinking.close + thinking.resume.text
         final = tokens(ending + thinking.answer.text)
         return tokens(ending) if may_call else final, final
 

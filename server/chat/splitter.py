@@ -27,6 +27,9 @@ class ReplyShape:
     # The answer follows a grammar, so nothing within it is a marker.
     formatted: bool = False
     must_call: bool = False
+    parallel: bool = True
+    # The start of the answer, if the prompt holds it.
+    prefill: str = ""
     stream_arguments: bool = False
 
 

@@ -37,6 +37,8 @@ class Constraints:
     reasoning_budget: int | None = None
     # What ends a thought that is over budget; and what ends a second one, leaving no way into a third.
     thought_endings: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
+    # What ends a thought in which the model would end its turn.
+    thought_close: tuple[int, ...] = ()
 
 
 class Steering:
@@ -48,8 +50,7 @@ class Steering:
         self._guess_space = partial(guess_space, constraints.example)
         self._matcher = self._start(constraints.prefill) or self._start("") if constraints.binding else None
         self._free_mask = self._mask_without(constraints.banned)
-        # A reply that a grammar binds must not end while it is still thinking.
-        self._thought_mask = self._mask_without(vocabulary.end_tokens) if constraints.binding else self._free_mask
+        self._thought_close = constraints.thought_close
         self._dictated: deque[int] = deque()
         self._thoughts_ended = 0
         self._thinking = False
@@ -69,7 +70,18 @@ class Steering:
                 return self._matcher.mask()
             except GrammarError as error:
                 self._give_up(error)
-        return self._thought_mask if self._thinking else self._free_mask
+        return self._free_mask
+
+    def in_place_of(self, token: int) -> int:
+        """A turn that ended inside a thought would have no answer, so the thought is closed instead.
+
+        That is done once, or a model that opens another could never end.
+        """
+        if not (self._thinking and self._thought_close and token in self._vocabulary.end_tokens):
+            return token
+        self._dictated += self._thought_close
+        self._thought_close = ()
+        return self._dictated[0]
 
     def accept(self, token: int) -> None:
         self.reasoning_tokens += self._thinking
@@ -125,7 +137,7 @@ class Steering:
         logger.warning("A tool call goes on with no grammar. %s", error)
         self._matcher = None
 
-    def _mask_without(self, tokens: Sequence[int] | frozenset[int]) -> NDArray[np.bool_] | None:
+    def _mask_without(self, tokens: Sequence[int]) -> NDArray[np.bool_] | None:
         if not tokens:
             return None
         mask = np.ones(self._vocabulary.size, np.bool_)

@@ -26,7 +26,7 @@ STRING = {"type": "string"}
 GREEDY = SamplingParams(temperature=0)
 
 
-def write_vocabulary(path):
+def write_vocabulary(path, *, add_bos=False):
     spare = itertools.count(256)
     characters = [chr(b if 32 < b < 127 or (b > 160 and b != 173) else next(spare)) for b in range(256)]
     normal = characters + [merge.replace(" ", "") for merge in MERGES]
@@ -37,7 +37,9 @@ def write_vocabulary(path):
     writer.add_token_types([1] * len(normal) + [3] * len(CONTROL) + [4] * len(USER_DEFINED))
     writer.add_token_merges(MERGES)
     writer.add_eos_token_id(len(normal))
-    writer.add_add_bos_token(False)
+    if add_bos:
+        writer.add_bos_token_id(len(normal) + 1)
+    writer.add_add_bos_token(add_bos)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()

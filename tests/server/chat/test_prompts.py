@@ -12,7 +12,18 @@ from server.chat import ChatFormat, ChatSettings
 from server.errors import RequestError
 from server.request import GenerationRequest, Message, Tool, ToolCall
 from speculative import Vocabulary
-from tests.support.chat import CONTROL, STRING, USER_DEFINED, calling, play, request, result, tool, user
+from tests.support.chat import (
+    CONTROL,
+    STRING,
+    USER_DEFINED,
+    calling,
+    play,
+    request,
+    result,
+    tool,
+    user,
+    write_vocabulary,
+)
 from tests.support.chat_conversations import conversations, texts_in
 from tests.support.chat_templates import STRICT, TEMPLATES
 
@@ -186,6 +197,15 @@ def test_raw_prompts_keep_their_special_tokens_and_their_ids(chat, vocabulary):
 
     assert chat().render(GenerationRequest("id", "<|im_start|>a")).tokens == (start, 97)
     assert chat().render(GenerationRequest("id", (start, 97))).text == "<|im_start|>a"
+
+
+def test_a_raw_prompt_that_spells_the_bos_token_has_only_one(tmp_path):
+    vocabulary = Vocabulary.load(write_vocabulary(tmp_path / "vocabulary.gguf", add_bos=True))
+    chat, bos = ChatFormat(vocabulary, ChatSettings()), vocabulary.detokenize([vocabulary.bos])
+
+    prompts = [chat.render(GenerationRequest("id", text)).tokens for text in ("a", bos + "a")]
+
+    assert [(tokens[0], tokens.count(vocabulary.bos)) for tokens in prompts] == [(vocabulary.bos, 1)] * 2
 
 
 @pytest.mark.parametrize("given", ["", (), (-1,), (10**6,), request(Message("assistant")).input])

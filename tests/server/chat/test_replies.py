@@ -50,6 +50,29 @@ def test_a_formatted_reply_can_neither_end_in_its_thought_nor_go_on_in_prose(cha
             play(prepared, script)
 
 
+def in_turns(prepared, *scripts):
+    """The reply of a model that wants to end after each script, and goes on to the next only if it is made to."""
+    vocabulary, decoder, events = prepared.plan.vocabulary, prepared.decoder(GREEDY, None), []
+    waiting, reason = [token for script in scripts for token in (*tokens_of(prepared, script), vocabulary.eos)], None
+    while reason is None:
+        reason = decoder.accept(decoder.pick(favouring(vocabulary, waiting.pop(0))))
+        events += decoder.drain(["sampled"])
+        while reason is None and decoder.allowed(waiting[:1]) == 0:
+            reason = decoder.accept(decoder.pick(favouring(vocabulary, decoder.forced()[0])))
+            events += decoder.drain(["sampled"])
+    return gather(events + decoder.finish(reason, Usage()))
+
+
+@pytest.mark.parametrize("name", THOUGHTS)
+@pytest.mark.parametrize("output_format", [None, ANY_OBJECT])
+def test_a_thought_in_which_the_turn_would_end_is_closed_and_the_model_answers(chat, name, output_format):
+    prepared = chat(name, reasoning_budget_message="Enough.").prepare(request(output_format=output_format))
+
+    reply = in_turns(prepared, THOUGHTS[name].partition("Hm.")[0] + "Hm.", "{}")
+
+    assert (reply.reasoning, reply.text, reply.finished.reason) == ("Hm.", "{}", "stop")
+
+
 def test_a_model_that_does_not_think_cannot_start_to_under_a_grammar(chat):
     for prepared in (
         chat("generic").prepare(request(output_format=ANY_OBJECT)),
@@ -114,11 +137,33 @@ def test_text_is_held_only_while_it_could_start_a_stop_string(stops, text, data)
         passed += stopper.feed(chunk)
         if stopper.matched:
             assert fed.startswith(passed + stopper.matched)
-            assert len(passed) == min(fed.find(stop) for stop in stops if stop in fed)
+            ends = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
+            assert (len(passed + stopper.matched), len(passed)) == min(ends)
             return
         assert not any(stop in fed for stop in stops)
         assert fed == passed or any(stop.startswith(fed.removeprefix(passed)) for stop in stops)
     assert passed + stopper.flush() == text
+
+
+@pytest.mark.parametrize("chunks", [["abc"], ["ab", "c"], ["a", "bc"], ["a", "b", "c"]])
+def test_the_stop_string_that_ends_first_wins_whatever_the_tokens(chunks):
+    stopper = StopFilter(["abc", "b"])
+
+    assert ("".join(map(stopper.feed, chunks)), stopper.matched) == ("a", "b")
+
+
+@pytest.mark.parametrize(
+    ("script", "text", "matched"),
+    [
+        ("a<|im_start|>user b", "a", "<|im_start|>user"),
+        ("a<|im_start|>usual<|im_start|>", "ausual", None),
+        ("a<|im_start|>x", "a<|im_start", "|>x"),
+    ],
+)
+def test_a_stop_string_can_hold_a_control_token_which_stays_silent(chat, script, text, matched):
+    reply = play(chat().prepare(GenerationRequest("id", "x", stop=("<|im_start|>user", "|>x"))), script)
+
+    assert (reply.text, reply.finished.stop_string) == (text, matched)
 
 
 def test_control_tokens_are_silent_unless_asked_for(chat):
