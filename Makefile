@@ -8,9 +8,9 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 INSTALL = @$(or $(PYTHON),$(error Forerun needs Python 3.11 or newer. Install it, or pass PYTHON=/path/to/python)) \
 	scripts/install.py $(VENV)
 PYTEST = $(BIN)/pytest $(PYTEST_ARGS)
-SUITES = test-real test-templates test-harnesses test-device test-cluster test-page test-image test-package test-importer
+SUITES = test-real test-kernels test-templates test-harnesses test-device test-cluster test-page test-image test-package test-importer
 
-.PHONY: help install serve test lint bench bench-image docs screenshot constraints soak fuzz $(SUITES)
+.PHONY: help install serve test lint bench bench-kernels bench-image docs screenshot constraints soak fuzz $(SUITES)
 # The targets share one virtual environment.
 .NOTPARALLEL:
 
@@ -32,8 +32,11 @@ lint:
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(shell find speculative/kernels/src -type f)
+	$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(BIN)/python scripts/tidy.py)
 
 test-real: ## Test with the default model
+test-kernels: ## Test the kernels under AddressSanitizer, on every instruction set (needs clang and SIMDe)
 test-templates: ## Test with published chat templates
 test-harnesses: ## Test with real coding agents (needs Node.js)
 test-device: ## Test offloading on llama.cpp's RPC device
@@ -60,6 +63,10 @@ bench: ## Compare with llama-server; LLAMA_SERVER=path is needed, BENCH_ARGS="..
 	$(if $(LLAMA_SERVER),,$(error Name the binary to compare with: make bench LLAMA_SERVER=/path/to/llama-server))
 	$(INSTALL)
 	$(BIN)/forerun bench http --llama-server "$(LLAMA_SERVER)" --output bench-results.json --chart docs/benchmark.svg $(BENCH_ARGS)
+
+bench-kernels: ## Time each of our kernels beside ggml's
+	$(INSTALL) test
+	$(BIN)/python -m tests.slow.kernels.speed $(BENCH_ARGS)
 
 bench-image: ## Compare the image's speed with a local build's, after test-image
 	$(INSTALL) test

@@ -17,6 +17,14 @@ from llama_wheel import BuildError, Machine, choose_backend, make_recipe, pinned
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 CONSTRAINTS = CHECKOUT / "constraints.txt"
+# What an editable install does not follow by itself.
+_BUILT_FROM = (
+    "pyproject.toml",
+    "constraints.txt",
+    "setup.py",
+    "speculative/kernels/builds.py",
+    "speculative/kernels/src/**/*",
+)
 _DEFAULT_CHOICES = {"BACKEND": "auto", "CPU_TARGET": "native", "CMAKE_ARGS": ""}
 
 
@@ -64,11 +72,11 @@ def install(venv: Path, extras: list[str]) -> None:
     installed.save(venv)
 
     # The path counts, because the install is a pointer to this checkout.
-    project = bytes(CHECKOUT) + (CHECKOUT / "pyproject.toml").read_bytes() + CONSTRAINTS.read_bytes()
-    digest = hashlib.sha256(project).hexdigest()
+    sources = sorted(path for pattern in _BUILT_FROM for path in CHECKOUT.glob(pattern) if path.is_file())
+    digest = hashlib.sha256(b"".join([bytes(CHECKOUT), *map(Path.read_bytes, sources)])).hexdigest()
     extras = sorted({*installed.extras, *extras})
     if (installed.project_digest, installed.extras) != (digest, extras):
-        print("Installing Forerun and its Python packages.", file=sys.stderr, flush=True)
+        print("Installing Forerun and its Python packages, and compiling its kernels.", file=sys.stderr, flush=True)
         target = f".[{','.join(extras)}]" if extras else "."
         _pip_install(python, "--constraint", CONSTRAINTS.name, "--editable", target)
         installed.project_digest, installed.extras = digest, extras

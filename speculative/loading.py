@@ -75,7 +75,7 @@ def _model_path(settings: EngineSettings) -> Path:
 
 def _build(plan: Plan) -> Engine:
     settings = plan.settings
-    model = Model(_model_path(settings), model_params(plan, plan.target))
+    model = Model(_model_path(settings), model_params(plan, plan.target), plan.kernels)
     if not model.generates_text:
         raise LoadError(f"{model.path.name} ({model.architecture}) cannot generate text by itself.")
     vocabulary = Vocabulary(model)
@@ -83,7 +83,7 @@ def _build(plan: Plan) -> Engine:
     vocabulary.check(sampling.logit_bias)
     draft, head = None, model if plan.target.runs_head else None
     if plan.draft and settings.spec_draft_model:
-        second = Model(settings.spec_draft_model, model_params(plan, plan.draft))
+        second = Model(settings.spec_draft_model, model_params(plan, plan.draft), plan.kernels)
         draft, head = (None, second) if plan.draft.runs_head else (second, head)
 
     with ExitStack() as on_failure:

@@ -21,12 +21,9 @@ class Attention(NamedTuple):
 
 
 def choose_attention(
-    settings: EngineSettings, shape: Shape, n_ctx_seq: int, n_ubatch: int, *, on_cpu: bool
+    settings: EngineSettings, shape: Shape, n_ctx_seq: int, n_ubatch: int, *, on_cpu: bool, own_kernel: bool
 ) -> Attention:
-    """Flash attention, and the micro-batch that goes with it, for the context that was asked for.
-
-    A saved state loads only under the same choice, so this must not look at free memory.
-    """
+    """Flash attention, and the micro-batch that goes with it, for the context that was asked for."""
     quantised = is_quantised(settings.cache_type_v) or is_quantised(settings.spec_draft_type_v)
     if settings.flash_attn == "off" and quantised:
         raise LoadError("A quantised V cache needs flash attention: drop `-fa off`, or use an f16 V cache.")
@@ -36,13 +33,15 @@ def choose_attention(
         return Attention("on", n_ubatch, "a quantised V cache needs it")
     if not on_cpu:
         return Attention("auto", n_ubatch, "on if the device has it")
+    if own_kernel:
+        return Attention("on", n_ubatch, "Forerun's kernel computes it")
     snapshots = 0 if settings.n_rs_seq == "auto" else settings.n_rs_seq
     smaller = () if "ubatch_size" in settings.model_fields_set else _SMALLER_UBATCHES
     heads = max(layer.heads for layer in shape.layers)
     for rows in (n_ubatch, *(rows for rows in smaller if snapshots + 1 < rows < n_ubatch)):
         if (scores := attention_scores(n_ctx_seq, rows, heads)) <= _MOST_SCORES:
             price = f", at a micro-batch of {rows} for this long context" if rows < n_ubatch else ""
-            return Attention("off", rows, f"a CPU generates faster without it{price}")
+            return Attention("off", rows, f"ggml's CPU kernels generate faster without it{price}")
     return Attention("on", n_ubatch, f"this context would need {scores // MIB} MiB more without it")
 
 

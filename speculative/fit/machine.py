@@ -38,6 +38,9 @@ class Machine:
     nvidia_driver: bool = False
     # Whether this build of llama.cpp uses AVX512-BF16.
     bf16: bool = False
+    # The instruction sets that our kernels can use here, the fastest last; or why there are none.
+    instruction_sets: tuple[str, ...] = ()
+    why_no_kernels: str = "they are not installed"
 
 
 def usable_cores(platform: str = sys.platform, root: Path = Path("/")) -> int:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from speculative.errors import LoadError
 from speculative.fit.choices import choose_attention, choose_cache_types, choose_snapshots, trained_context
+from speculative.fit.kernels import CACHE_TYPES, Kernels, choose_kernels
 from speculative.fit.machine import MIB, Device, Machine
 from speculative.fit.memory import Sizes, Usage, add_up, context_usage, weight_usage, whole_blocks
 from speculative.fit.placement import Placement, choose_devices, expert_layers, read_overrides
@@ -37,6 +38,7 @@ class Plan:
     target: Part
     draft: Part | None
     flash_attention_reason: str
+    kernels: Kernels
     # The most that it may take in a place where an allocation has failed.
     ceilings: Mapping[str, int] = field(default_factory=dict)
     # The plan that this one was cut down from.
@@ -117,11 +119,14 @@ def asked_plan(settings: EngineSettings, machine: Machine, shape: Shape, draft_s
     draft = _draft_part(settings, machine, draft_shape, shape) if draft_shape else None
     own_head = shape.has_head and _drafts_with(settings, "draft-mtp") and not (draft and draft.runs_head)
     target = Part(shape, placement, own_head)
-    sizes, flash_attention_reason = _asked_sizes(settings, machine, shape, placement)
-    return Plan(settings, machine, sizes, target, draft, flash_attention_reason)
+    kernels = choose_kernels(settings, machine, shape, placement)
+    sizes, flash_attention_reason = _asked_sizes(settings, machine, shape, placement, kernels)
+    return Plan(settings, machine, sizes, target, draft, flash_attention_reason, kernels)
 
 
-def _asked_sizes(settings: EngineSettings, machine: Machine, shape: Shape, placement: Placement) -> tuple[Sizes, str]:
+def _asked_sizes(
+    settings: EngineSettings, machine: Machine, shape: Shape, placement: Placement, kernels: Kernels
+) -> tuple[Sizes, str]:
     n_seq = settings.parallel if settings.parallel > 0 else _AUTO_SLOTS
     unified = settings.parallel < 0 if settings.kv_unified is None else settings.kv_unified
     streams = 1 if unified else n_seq
@@ -132,8 +137,14 @@ def _asked_sizes(settings: EngineSettings, machine: Machine, shape: Shape, place
     n_batch = min(settings.batch_size, n_ctx_seq * streams)
     if n_batch < n_seq:
         raise LoadError(f"{n_seq} slots need a --batch-size of at least {n_seq}, not {n_batch}.")
+    own_kernel = kernels.ours and {settings.cache_type_k, settings.cache_type_v} <= {"auto", *CACHE_TYPES}
     flash_attn, n_ubatch, reason = choose_attention(
-        settings, shape, n_ctx_seq, min(settings.ubatch_size, n_batch), on_cpu=not placement.n_gpu_layers
+        settings,
+        shape,
+        n_ctx_seq,
+        min(settings.ubatch_size, n_batch),
+        on_cpu=not placement.n_gpu_layers,
+        own_kernel=own_kernel,
     )
     fast_bf16 = _fast_bf16(machine, placement, flash_attn)
     keys, values = choose_cache_types(settings.cache_type_k, settings.cache_type_v, shape, fast_bf16=fast_bf16)

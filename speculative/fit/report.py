@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from speculative.fit.choices import trained_context
+from speculative.fit.kernels import why_bits_vary
 from speculative.fit.machine import HOST, MIB
 from speculative.fit.memory import Usage
 from speculative.fit.plan import Part, Plan
@@ -31,6 +32,10 @@ def _placement_in_words(part: Part) -> str:
     return words + (f", experts of {len(placement.cpu_experts)} on the CPU" if placement.cpu_experts else "")
 
 
+def _why_bits_vary(plan: Plan) -> str:
+    return why_bits_vary(plan.kernels, plan.target.shape, plan.target.placement, plan.sizes)
+
+
 def cuts(plan: Plan) -> list[str]:
     """What fitting changed."""
     asked = plan.asked or plan
@@ -53,6 +58,7 @@ def cuts(plan: Plan) -> list[str]:
 def plan_lines(plan: Plan) -> list[str]:
     sizes, (threads, batch_threads) = plan.sizes, plan.threads
     devices = [f"{device.name} ({device.description})" for device in plan.devices]
+    why = _why_bits_vary(plan)
     sharing = (
         f"{'shared by' if sizes.unified else 'for each of'} {sizes.n_seq} slots" if sizes.n_seq > 1 else "for one slot"
     )
@@ -62,6 +68,8 @@ def plan_lines(plan: Plan) -> list[str]:
         *([f"Draft model: {_placement_in_words(plan.draft)}"] if plan.devices and plan.draft else []),
         f"Context: {sizes.n_ctx_seq} tokens {sharing}"
         + ("" if plan.settings.ctx_size else f", of the model's {plan.target.shape.n_ctx_train}"),
+        f"CPU kernels: {plan.kernels.name} ({plan.kernels.reason})",
+        "Same bits with drafts, the cache and other requests: " + (f"no ({why})" if why else "yes"),
         f"Flash attention: {sizes.flash_attn} ({plan.flash_attention_reason})",
         f"KV cache: {sizes.type_k} keys, {sizes.type_v} values"
         + (" (faster than f16 on this CPU)" if (plan.settings.cache_type_k, sizes.type_k) == ("auto", "bf16") else ""),
@@ -124,5 +132,6 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
                 place: {**in_mib(plan.usage[place]), "free": _mib(free)} for place, free in _free(plan).items()
             },
         },
+        "cpu_kernels": {**asdict(plan.kernels), "same_bits": not _why_bits_vary(plan)},
         "fit": cuts(plan),
     }

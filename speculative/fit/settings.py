@@ -60,6 +60,9 @@ class ModelSettings(Settings):
         "auto", "Read very large embedding tensors on demand", flags=("-lzm",)
     )
     repack: bool = setting(True, "Repack weights into the layout that this CPU multiplies fastest", off=("-nr",))
+    cpu_kernels: Literal["auto", "ggml", "avx2", "avx-vnni", "avx512", "avx512-vnni"] = setting(
+        "auto", "Whose kernels compute on the CPU. auto: Forerun's where they can run. An instruction set forces it"
+    )
     check_tensors: bool = setting(False, "Check the weights for invalid values while loading")
 
     @property
@@ -98,7 +101,7 @@ class ContextSettings(Settings):
     )
     ubatch_size: int = setting(
         512,
-        "Most tokens in one pass: the micro-batch. Unset, a long context on a CPU may lower it to 128",
+        "Most tokens in one pass: the micro-batch. Unset, a long context on ggml's CPU kernels may lower it to 128",
         flags=("-ub",),
         env="LLAMA_ARG_UBATCH",
         ge=1,
@@ -106,12 +109,12 @@ class ContextSettings(Settings):
     )
     flash_attn: Literal["on", "off", "auto"] = setting(
         "auto",
-        "Flash attention. auto: off on a CPU, unless the V cache is quantised or the context is very long",
+        "Flash attention. auto: on, but off on ggml's CPU kernels where that is faster",
         flags=("-fa",),
         bare="on",
     )
     cache_type_k: CacheType = setting(
-        "auto", "Type of the KV cache's keys. auto: f16, or bf16 on a CPU that is faster with it", flags=("-ctk",)
+        "auto", "Type of the KV cache's keys. auto: f16, or bf16 where ggml's CPU kernels prefer it", flags=("-ctk",)
     )
     cache_type_v: CacheType = setting("auto", "Type of the KV cache's values", flags=("-ctv",))
     swa_full: bool = setting(False, "Keep the whole context in sliding-window layers too")

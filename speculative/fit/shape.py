@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -35,6 +35,8 @@ class Header:
     tensors: Mapping[str, int]
     n_vocab: int
     quantised_bytes: int = 0
+    # Each tensor's type, as ggml names it.
+    types: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Shape:
     n_experts_used: int
     n_swa: int
     mostly_quantised: bool
+    tensor_types: Mapping[str, str]
 
     @property
     def n_trunk(self) -> int:
@@ -149,6 +152,7 @@ def shape_of(header: Header) -> Shape:
         n_experts_used=n_experts_used,
         n_swa=keys("attention.sliding_window"),
         mostly_quantised=2 * header.quantised_bytes > sum(header.tensors.values()),
+        tensor_types=header.types,
     )
 
 

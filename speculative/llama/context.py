@@ -9,7 +9,7 @@ import numpy as np
 
 from speculative.errors import EvaluationError, InputError, LoadError, MemoryFullError
 from speculative.llama.model import Model
-from speculative.llama.runtime import collected_errors, first_cause
+from speculative.llama.runtime import collected_errors, first_cause, installed_kernels
 from speculative.sequence import Blob
 from speculative.target import Hidden, Rows, Span, Traits
 
@@ -51,7 +51,8 @@ class Context:
         """An MTP head takes a `hidden` row for each token, and gives one for each output."""
         self._check_pass(spans, hidden)
         self._fill(spans, hidden)
-        code = llama_cpp.llama_process(self._handle, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, self._batch)
+        with installed_kernels().computing(self.model.kernels):
+            code = llama_cpp.llama_process(self._handle, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, self._batch)
         if code == _NO_ROOM:
             raise MemoryFullError("The context has no room for this pass.")
         if code:

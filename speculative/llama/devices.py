@@ -12,7 +12,7 @@ import llama_cpp
 from speculative.errors import LoadError
 from speculative.fit.machine import Device, Machine, has_nvidia_driver, host_memory, usable_cores
 from speculative.llama.ggml import Pointer, bind
-from speculative.llama.runtime import initialise
+from speculative.llama.runtime import initialise, installed_kernels
 
 
 class _Properties(Structure):
@@ -66,7 +66,17 @@ def survey(rpc_servers: Iterable[str] = ()) -> Machine:
         for index, (device, properties) in enumerate(local)
     ]
     bf16 = b"AVX512_BF16 = 1" in llama_cpp.llama_print_system_info()
-    return Machine(usable_cores(), free, limit, (*remote, *devices), has_nvidia_driver(), bf16)
+    kernels = installed_kernels()
+    return Machine(
+        usable_cores(),
+        free,
+        limit,
+        (*remote, *devices),
+        has_nvidia_driver(),
+        bf16,
+        kernels.instruction_sets,
+        kernels.why_none,
+    )
 
 
 def device_handle(device: Device) -> int:

@@ -33,6 +33,7 @@ _tensor_name = bind("gguf_get_tensor_name", c_char_p, Pointer, c_int64)
 _tensor_offset = bind("gguf_get_tensor_offset", c_size_t, Pointer, c_int64)
 _tensor_size = bind("gguf_get_tensor_size", c_size_t, Pointer, c_int64)
 _tensor_type = bind("gguf_get_tensor_type", c_int, Pointer, c_int64)
+_type_name = bind("ggml_type_name", c_char_p, c_int)
 _is_quantised = bind("ggml_is_quantized", c_bool, c_int)
 
 # gguf_type, with `struct`'s letter for each kind of number.
@@ -55,7 +56,8 @@ def read_header(path: Path) -> Header:
     first = _read_file(path)
     parts = [first, *map(_read_file, parts_of(path, first)[1:])]
     tensors = {name: size for part in parts for name, size in part.tensors.items()}
-    return Header(first.metadata, tensors, first.n_vocab, sum(part.quantised_bytes for part in parts))
+    types = {name: kind for part in parts for name, kind in part.types.items()}
+    return Header(first.metadata, tensors, first.n_vocab, sum(part.quantised_bytes for part in parts), types)
 
 
 def parts_of(path: Path, header: Header) -> list[Path]:
@@ -87,9 +89,11 @@ def _read_file(path: Path) -> Header:
             raise LoadError(f"{path} is damaged: it has {size:,} of its {end:,} bytes. Download it again.")
         keys = {_key(gguf, i).decode(errors="replace"): i for i in range(_n_keys(gguf))}
         has_tokens = _TOKENS in keys and _type(gguf, keys[_TOKENS]) == _ARRAY
+        names = [_tensor_name(gguf, i).decode(errors="replace") for i in indexes]
         return Header(
             metadata={key: _value(gguf, i) for key, i in keys.items() if not key.startswith("tokenizer.")},
-            tensors={_tensor_name(gguf, i).decode(errors="replace"): _tensor_size(gguf, i) for i in indexes},
+            tensors={names[i]: _tensor_size(gguf, i) for i in indexes},
+            types={names[i]: _type_name(_tensor_type(gguf, i)).decode() for i in indexes},
             n_vocab=_array_length(gguf, keys[_TOKENS]) if has_tokens else 0,
             quantised_bytes=sum(_tensor_size(gguf, i) for i in indexes if _is_quantised(_tensor_type(gguf, i))),
         )

@@ -11,21 +11,26 @@ from typing import Any
 import llama_cpp
 
 from speculative.errors import LoadError
-from speculative.llama.runtime import collected_errors, first_cause, initialise
+from speculative.fit.kernels import GGML, Kernels
+from speculative.llama.runtime import collected_errors, first_cause, initialise, installed_kernels
+
+_COPYING_LOAD_MODES = (0, 2, 4)  # none, mlock and dio
 
 
 class Model:
     """Freed with its last reference, so a context or a vocabulary can never outlive it."""
 
-    def __init__(self, path: Path, params: llama_cpp.llama_model_params) -> None:
+    def __init__(self, path: Path, params: llama_cpp.llama_model_params, kernels: Kernels = GGML) -> None:
         initialise()
         if not path.is_file():
             raise LoadError(f"The model file {path} does not exist.")
-        with collected_errors() as errors:
+        mapped = params.load_mode not in _COPYING_LOAD_MODES
+        with collected_errors() as errors, installed_kernels().loading(kernels, mapped=mapped):
             handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not handle:
             raise LoadError(f"Cannot load the model {path}: {first_cause(errors)}")
         self.path = path
+        self.kernels = kernels
         self.handle = handle
         # The model keeps pointers into the arrays that its params own.
         self._params = params

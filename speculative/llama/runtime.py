@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 import llama_cpp
 
+from speculative.kernels.loader import Installed, install
+
 log = logging.getLogger("llama.cpp")
 
 _ERROR = 4  # ggml_log_level
@@ -32,6 +34,13 @@ def initialise() -> None:
     """llama.cpp reads its GGML_* variables from here on, so they must be set before."""
     llama_cpp.llama_log_set(_callback, ctypes.c_void_p())
     llama_cpp.llama_backend_init()
+    installed_kernels()
+
+
+@functools.cache
+def installed_kernels() -> Installed:
+    # Looking through libllama finds the very copies of ggml's libraries that it loaded.
+    return install(llama_cpp.llama_cpp._lib, llama_cpp.__version__)
 
 
 @contextmanager

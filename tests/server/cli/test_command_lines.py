@@ -109,7 +109,7 @@ LINES = {
     ),
 }
 PRESETS = {
-    "cpu": ("-m {llama}", "lookup", {"context": {"n_seq_max": 4, "flash_attn_type": "off"}}),
+    "cpu": ("-m {llama}", "lookup", {"context": {"n_seq_max": 4, "flash_attn_type": "on"}}),
     "qwen35-mtp": (
         "-m {qwen35} -c 2048",
         "draft-mtp",
@@ -158,6 +158,7 @@ def check(line, expected):
         reply = server.http.post("/v1/completions", json={"prompt": "hello", "max_tokens": 2, "ignore_eos": True})
         log = server.log
     assert_holds({**props["engine"], "params": props["default_generation_settings"]["params"]}, expected)
+    assert reply.is_success, log
     assert reply.json()["usage"]["completion_tokens"] == 2
     return log
 

@@ -45,8 +45,9 @@ def test_a_depth_that_the_architecture_ignores_gets_a_warning(models, caplog, na
         ({"mlock": True}, "load_mode = mmap+mlock"),
         ({"mmap": False, "mlock": True}, "load_mode = mlock"),
         ({"load_mode": "dio"}, "load_mode = dio"),
-        ({"flash_attn": "on"}, "flash_attn = enabled"),
-        ({}, "flash_attn = disabled"),
+        ({"flash_attn": "on", "cpu_kernels": "ggml"}, "flash_attn = enabled"),
+        ({"cpu_kernels": "ggml"}, "flash_attn = disabled"),
+        ({}, "CPU_PANELS model buffer size"),
         ({"rope_freq_base": 5e5}, "freq_base = 500000.0"),
         ({"rope_scaling": "yarn", "rope_scale": 4, "yarn_orig_ctx": 1000}, "n_ctx_train adjusted to 4000"),
         ({"n_cpu_moe": 2}, "tensor blk.1.ffn_up_exps.weight (0 MiB f32) buffer type overridden to CPU"),
@@ -128,7 +129,7 @@ def test_the_identity_changes_with_what_a_state_depends_on_and_with_nothing_else
     assert identity(moved, ctx_size=1024, n_rs_seq=1, spec_type="ngram-mod", temperature=0) == plain
     others = [
         identity(write_tiny(tmp_path / "tuned.gguf", models / "qwen35.gguf", seed=1)),
-        identity(moe, flash_attn="on"),
+        identity(moe, flash_attn="off"),
         identity(moe, cache_type_k="q8_0"),
         identity(moe, parallel=2),
         identity(moe, rope_freq_base=5e5),

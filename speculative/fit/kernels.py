@@ -1,0 +1,67 @@
+"""Whose kernels compute on the CPU, and whether a row's logits then depend on its tokens alone."""
+
+from dataclasses import dataclass
+
+from speculative.errors import LoadError
+from speculative.fit.machine import HOST, MIB, Machine
+from speculative.fit.memory import Sizes
+from speculative.fit.placement import Placement
+from speculative.fit.settings import ModelSettings
+from speculative.fit.shape import Shape
+
+# What our kernels read, as ggml names it. Other types are left to ggml's.
+WEIGHT_TYPES = frozenset(
+    ("f32", "f16", "bf16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q4_K", "q5_K", "q6_K", "iq4_nl", "iq4_xs", "mxfp4")
+)
+CACHE_TYPES = frozenset(("f16", "bf16", "q8_0"))
+# Packed weights cannot be paged out, so they must leave room for a context.
+_MOST_PACKED = 0.9
+
+
+@dataclass(frozen=True)
+class Kernels:
+    # "ggml", or the instruction set of ours.
+    name: str
+    reason: str
+
+    @property
+    def ours(self) -> bool:
+        return self.name != "ggml"
+
+
+GGML = Kernels("ggml", "as set")
+
+
+def choose_kernels(settings: ModelSettings, machine: Machine, shape: Shape, placement: Placement) -> Kernels:
+    wanted, usable = settings.cpu_kernels, machine.instruction_sets
+    if wanted == "ggml":
+        return GGML
+    if wanted != "auto":
+        if wanted not in usable:
+            cause = f"this CPU can run {', '.join(usable)}" if usable else machine.why_no_kernels
+            raise LoadError(f"--cpu-kernels {wanted} cannot run: {cause}.")
+        return Kernels(wanted, "Forerun's, as set")
+    if not usable:
+        return Kernels("ggml", f"Forerun's cannot run: {machine.why_no_kernels}")
+    if not settings.repack:
+        return Kernels("ggml", "--no-repack")
+    weights = sum(shape.tensors[name] for name, place in placement.tensor_places(shape).items() if place == HOST)
+    if weights > _MOST_PACKED * machine.free:
+        return Kernels("ggml", f"{weights // MIB} MiB of weights may have to be paged from their file")
+    return Kernels(usable[-1], "Forerun's, the fastest that this CPU has")
+
+
+def why_bits_vary(kernels: Kernels, shape: Shape, placement: Placement, sizes: Sizes) -> str:
+    """Empty if a row's logits depend on its tokens alone."""
+    if placement.devices:
+        return "a device rounds by the size of a pass"
+    if not kernels.ours:
+        return "ggml's kernels round by the size of a pass"
+    if types := {*shape.tensor_types.values()} - WEIGHT_TYPES - {"i32"}:
+        return f"ggml's kernels multiply the {', '.join(sorted(types))} weights"
+    attends = any(layer.heads for layer in shape.layers)
+    if attends and sizes.flash_attn == "off":
+        return "flash attention is off"
+    if attends and (types := {sizes.type_k, sizes.type_v} - CACHE_TYPES):
+        return f"ggml's kernels read the {', '.join(sorted(types))} cache"
+    return ""

@@ -1,0 +1,102 @@
+"""Hooks the compiled kernels into the ggml that is loaded, if it is the one that they were written for."""
+
+import ctypes
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from ctypes import CDLL, CFUNCTYPE, c_char_p, c_int, c_size_t, c_void_p
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from speculative.fit.kernels import Kernels
+from speculative.kernels.builds import INSTRUCTION_SETS, library_name
+
+FOLDER = Path(__file__).parent
+
+# What src/ggml_abi.h was written against.
+BINDINGS, GGML_COMMIT = "0.3.38", "f5e6915"
+_TENSOR_OVERHEAD = 368
+_OPS = {28: "MUL_MAT", 29: "MUL_MAT_ID", 71: "FLASH_ATTN_EXT", 73: "SSM_CONV", 83: "GATED_DELTA_NET"}
+# In the order of `Ggml` in src/hook.cpp.
+_FUNCTIONS = (
+    "_Z39ggml_backend_cpu_get_extra_buffer_typesv",
+    "ggml_backend_buffer_init",
+    "ggml_barrier",
+    "ggml_threadpool_chunk_set",
+    "ggml_threadpool_chunk_add",
+)
+_NO_PACKING, _FROM_COPY, _FROM_MAPPED_FILE = range(3)
+
+
+@dataclass(frozen=True)
+class Installed:
+    """Kernels are selected for one thread and one call, so that engines with different ones can share a process."""
+
+    why_none: str = ""
+    hook: CDLL | None = None
+    # The address of each usable instruction set's kernels, the fastest last.
+    tables: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def instruction_sets(self) -> tuple[str, ...]:
+        return tuple(self.tables)
+
+    def loading(self, kernels: Kernels, *, mapped: bool) -> AbstractContextManager[None]:
+        """Weights that are loaded meanwhile are packed, and if they came from a `mapped` file its pages are let go."""
+        return self._selected(kernels, _FROM_MAPPED_FILE if mapped else _FROM_COPY)
+
+    def computing(self, kernels: Kernels) -> AbstractContextManager[None]:
+        return self._selected(kernels, _NO_PACKING)
+
+    @contextmanager
+    def _selected(self, kernels: Kernels, packing: int) -> Iterator[None]:
+        if not self.hook or not kernels.ours:
+            yield
+            return
+        self.hook.forerun_select(c_void_p(self.tables[kernels.name]), packing)
+        try:
+            yield
+        finally:
+            self.hook.forerun_select(None, _NO_PACKING)
+
+
+def install(ggml: CDLL, bindings: str) -> Installed:
+    """Call once, before a model is loaded. `bindings` is llama-cpp-python's version."""
+    if not _path("hook").exists():
+        return Installed("they are built only for x86-64 Linux, when Forerun is installed")
+    if mismatch := _mismatch(ggml, bindings):
+        return Installed(mismatch)
+    hook = CDLL(str(_path("hook")))
+    usable = hook.forerun_instruction_sets()
+    # An old compiler leaves the newer instruction sets out.
+    names = [name for bit, name in enumerate(INSTRUCTION_SETS) if usable >> bit & 1 and _path(name).exists()]
+    if not names:
+        return Installed("this CPU lacks AVX2")
+    registry = _call(ggml, "ggml_backend_cpu_reg", c_void_p)
+    device = _call(ggml, "ggml_backend_reg_dev_get", c_void_p, c_void_p(registry), c_size_t(0))
+    addresses = [*(ctypes.cast(ggml[name], c_void_p) for name in _FUNCTIONS), device]
+    hook.forerun_install((c_void_p * len(addresses))(*addresses))
+    return Installed("", hook, {name: _call(CDLL(str(_path(name))), "forerun_kernels", c_void_p) for name in names})
+
+
+def _path(part: str) -> Path:
+    return FOLDER / f"{library_name(part)}.abi3.so"
+
+
+def _mismatch(ggml: CDLL, bindings: str) -> str:
+    if bindings != BINDINGS:
+        return f"they need llama-cpp-python {BINDINGS}, not {bindings}"
+    if not all(hasattr(ggml, name) for name in (*_FUNCTIONS, "ggml_commit", "ggml_backend_cpu_reg")):
+        return "this build of ggml does not export its CPU backend"
+    # A build that had no git does not know its commit, so the layout is looked at too.
+    commit = _call(ggml, "ggml_commit", c_char_p).decode()
+    if commit.removesuffix("-dirty") != "unknown" and not commit.startswith(GGML_COMMIT):
+        return f"they need ggml {GGML_COMMIT}, not {commit}"
+    ops = {number: _call(ggml, "ggml_op_name", c_char_p, c_int(number)).decode() for number in _OPS}
+    if ops != _OPS or _call(ggml, "ggml_tensor_overhead", c_size_t) != _TENSOR_OVERHEAD:
+        return f"they need ggml {GGML_COMMIT}, and this one is laid out differently"
+    return ""
+
+
+def _call(library: CDLL, name: str, result: Any, *arguments: Any) -> Any:
+    return CFUNCTYPE(result, *map(type, arguments))((name, library))(*arguments)

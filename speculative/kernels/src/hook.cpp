@@ -1,0 +1,162 @@
+// Puts the kernels into an unpatched ggml, which asks each "extra buffer type" about every operation before it runs
+// its own kernel. The list of those is one for the process, so each thread selects the kernels for what it starts.
+#include <cpuid.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <vector>
+
+#include "interface.h"
+
+namespace forerun {
+
+namespace {
+
+// Handed over by the loader, so that this library links against nothing of ggml.
+struct Ggml {
+    std::vector<BufferType*>& (*extra_buffer_types)();
+    Buffer* (*buffer_init)(BufferType*, BufferMethods, void* context, size_t size);
+    PoolFunctions pool;
+    void* cpu_device;
+};
+
+enum class Packing : int { NONE, FROM_COPY, FROM_MAPPED_FILE };
+
+constexpr size_t HUGE_PAGE = size_t{2} << 20;
+
+Ggml ggml;
+BufferType buffer_type;
+thread_local const Kernels* selected = nullptr;
+thread_local Packing packing = Packing::NONE;
+
+struct Allocation {
+    const Kernels* kernels;
+    void* mapping;
+};
+
+const Allocation& allocation_of(const Buffer* buffer) { return *static_cast<Allocation*>(buffer->context); }
+
+// llama.cpp keeps the whole file mapped, so without this a packed weight would be resident twice.
+void release_pages(const void* data, size_t size) {
+    const auto page = static_cast<size_t>(getpagesize());
+    const size_t skipped = -reinterpret_cast<uintptr_t>(data) % page;
+    if (size < skipped + page) return;
+    madvise(const_cast<char*>(static_cast<const char*>(data)) + skipped, (size - skipped) / page * page, MADV_DONTNEED);
+}
+
+// llama.cpp sets each weight whole, once.
+void set_tensor(const Buffer* buffer, Tensor* weight, const void* data, size_t offset, size_t size) {
+    if (allocation_of(buffer).kernels->pack(*weight, data)) {
+        weight->extra = weight->data;
+    } else {
+        std::memcpy(weight->row(0) + offset, data, size);
+    }
+    if (packing == Packing::FROM_MAPPED_FILE) release_pages(data, size);
+}
+
+void* get_base(const Buffer* buffer) {
+    auto* mapping = static_cast<char*>(allocation_of(buffer).mapping);
+    return mapping + -reinterpret_cast<uintptr_t>(mapping) % HUGE_PAGE;
+}
+
+void free_buffer(const Buffer* buffer) {
+    munmap(allocation_of(buffer).mapping, buffer->size + HUGE_PAGE);
+    delete &allocation_of(buffer);
+}
+
+Buffer* alloc_buffer(BufferType* type, size_t size) {
+    void* mapping = mmap(nullptr, size + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapping == MAP_FAILED) return nullptr;
+    madvise(mapping, size + HUGE_PAGE, MADV_HUGEPAGE);
+    const BufferMethods methods{free_buffer, get_base, nullptr, nullptr, set_tensor, {}};
+    return ggml.buffer_init(type, methods, new Allocation{selected, mapping}, size);
+}
+
+// A few architectures also look rows up in a matrix, or reshape it. Such a weight goes back to the file's layout.
+void unpack_unless_multiplied(const Tensor& op, const Kernel* kernel) {
+    for (Tensor* const& source : op.src) {
+        if (!source) continue;
+        Tensor& weight = source->view_src ? *source->view_src : *source;
+        if (!is_packed(weight) || (kernel && &source == op.src && source == &weight)) continue;
+        allocation_of(weight.buffer).kernels->unpack(weight);
+        weight.extra = nullptr;
+    }
+}
+
+bool may_have_kernel(const Tensor& op) {
+    switch (op.op) {
+        case Op::MUL_MAT:
+        case Op::MUL_MAT_ID:
+        case Op::FLASH_ATTN_EXT:
+        case Op::SSM_CONV:
+        case Op::GATED_DELTA_NET: return true;
+    }
+    return false;
+}
+
+struct Dispatch final : TensorTraits {
+    // Runs before each pass on the thread that starts it. The choice reaches the other threads in the operation.
+    bool work_size(int threads, Tensor* op, size_t& size) override {
+        const Kernel* kernel = selected ? selected->choose(*op) : nullptr;
+        if (may_have_kernel(*op)) op->extra = const_cast<Kernel*>(kernel);
+        unpack_unless_multiplied(*op, kernel);
+        if (kernel) size = kernel->scratch_bytes(*op, threads);
+        return kernel != nullptr;
+    }
+
+    bool compute_forward(ComputeParams* params, Tensor* op) override {
+        if (!may_have_kernel(*op) || !op->extra) return false;
+        const Team team{params->ith, params->nth, params->wdata, params->threadpool, ggml.pool};
+        static_cast<const Kernel*>(op->extra)->run(team, *op);
+        return true;
+    }
+} dispatch;
+
+struct Hook final : ExtraBufferType {
+    bool supports_op(void* /*device*/, const Tensor* op) override {
+        // While it loads, llama.cpp offers each weight in an empty buffer. One that was taken can serve any operation.
+        for (const Tensor* source : op->src) {
+            if (source && source->buffer && source->buffer->buft == &buffer_type && source->buffer->context)
+                return true;
+        }
+        const bool is_product = op->op == Op::MUL_MAT || op->op == Op::MUL_MAT_ID;
+        return is_product && selected && packing != Packing::NONE && selected->choose(*op);
+    }
+
+    TensorTraits* get_tensor_traits(const Tensor* /*op*/) override { return &dispatch; }
+} hook;
+
+}  // namespace
+
+// Which kernels this CPU can run: a bit for each, in the order of INSTRUCTION_SETS in builds.py.
+FORERUN_EXPORT int forerun_instruction_sets() {
+    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+    const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+    const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    const bool avx_vnni = avx2 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1U << 4);
+    const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                        __builtin_cpu_supports("avx512vl");
+    const bool avx512_vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+    return int{avx2} | int{avx_vnni} << 1 | int{avx512} << 2 | int{avx512_vnni} << 3;
+}
+
+// Call once, before the first model loads: ggml copies the list then.
+FORERUN_EXPORT void forerun_install(const void* functions) {
+    ggml = *static_cast<const Ggml*>(functions);
+    buffer_type.get_name = [](BufferType*) { return "CPU_PANELS"; };
+    buffer_type.alloc_buffer = alloc_buffer;
+    buffer_type.get_alignment = [](BufferType*) { return size_t{64}; };
+    buffer_type.device = ggml.cpu_device;
+    buffer_type.context = static_cast<ExtraBufferType*>(&hook);
+    std::vector<BufferType*>& types = ggml.extra_buffer_types();
+    types.insert(types.begin(), &buffer_type);
+}
+
+// For the loads and passes that this thread starts from now on. Null leaves all to ggml.
+FORERUN_EXPORT void forerun_select(const Kernels* kernels, int weights) {
+    selected = kernels;
+    packing = static_cast<Packing>(weights);
+}
+
+}  // namespace forerun

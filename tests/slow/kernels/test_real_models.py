@@ -1,0 +1,61 @@
+"""Our kernels on SmolLM2: how near they are to the F16 model, and what a client sees."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from server.bench.workloads import BUILT_IN
+from server.models import pull
+from speculative.target import Span
+from tests.support.engines import load
+from tests.support.servers import running
+
+pytestmark = [pytest.mark.timeout(1200), pytest.mark.parametrize("quant", ["Q8_0", "Q4_K_M"])]
+CHUNK = 128
+
+
+def smollm2(quant):
+    return pull(f"HuggingFaceTB/SmolLM2-135M-Instruct:{quant}")
+
+
+def log_probabilities(quant, kernels):
+    """For 2,048 tokens of prose and of code, a chunk at a time."""
+    engine = load(smollm2(quant), spec_type="none", cpu_kernels=kernels, flash_attn="on", ctx_size=4096)
+    for seq, name in enumerate(("background.md", "rewrite.toml")):
+        tokens = engine.vocabulary.tokenize((BUILT_IN / name).read_text())
+        for start in range(0, 1024, CHUNK):
+            (rows,) = engine._target.evaluate([Span(seq, start, tokens[start : start + CHUNK], CHUNK)])
+            logits = (rows.logits - rows.logits.max(-1, keepdims=True)).astype(np.float64)
+            yield logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+
+
+def test_they_are_as_near_to_the_f16_model_as_ggmls(quant):
+    runs = [log_probabilities(*run) for run in (("F16", "ggml"), (quant, "auto"), (quant, "ggml"))]
+    chunks = [[(np.exp(exact) * (exact - each)).sum(-1) for each in both] for exact, *both in zip(*runs, strict=True)]
+    ours, theirs = np.concatenate(chunks, axis=1)
+    print(f"KL divergence at {quant}: {ours.mean():.5f}, and ggml's {theirs.mean():.5f}")
+
+    # Both round at random, so either can lead by chance.
+    assert ours.mean() <= theirs.mean() + 2 * (ours - theirs).std() / np.sqrt(len(ours))
+
+
+def test_a_client_gets_the_same_log_probabilities_whatever_else_goes_on(quant):
+    code = "def area(width, height):\n    result = width * height\n    print('area', result)\n    return result\n"
+
+    def ask(server, text=f"Repeat this function:\n{code}"):
+        body = {"messages": [{"role": "user", "content": text}], "seed": 1, "max_tokens": 48, "logprobs": True}
+        reply = server.http.post("/v1/chat/completions", json=body | {"top_logprobs": 5}).json()
+        return reply["choices"][0]["logprobs"], reply["timings"]
+
+    with running(model=smollm2(quant), spec_type="none") as server:
+        plain, _ = ask(server)
+    with running(model=smollm2(quant), threads=2) as server, ThreadPoolExecutor() as pool:
+        cold, _ = ask(server)
+        others = [pool.submit(ask, server, f"Count from {n} to 99.") for n in range(3)]
+        cached, timings = ask(server)
+        assert all(other.result() for other in others)
+
+    assert cold == cached == plain
+    assert timings["cache_n"] > 0
+    assert timings["draft_n_accepted"] > 0

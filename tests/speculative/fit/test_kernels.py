@@ -1,0 +1,52 @@
+"""Whose kernels a plan takes, and what it tells the user. Nothing here loads a model."""
+
+from dataclasses import replace
+
+import pytest
+
+from speculative import LoadError
+from speculative.fit.report import describe_plan, plan_lines
+from tests.speculative.fit.test_planner import DENSE, machine, plan_for
+
+SETS = {"instruction_sets": ("avx2", "avx512")}
+Q3 = replace(DENSE, tensor_types={"output.weight": "q6_K", "blk.0.ffn_up.weight": "q3_K"})
+
+
+@pytest.mark.parametrize(
+    ("on", "settings", "line"),
+    [
+        (machine(**SETS), {}, "avx512 (Forerun's, the fastest that this CPU has)"),
+        (machine(**SETS), {"cpu_kernels": "avx2"}, "avx2 (Forerun's, as set)"),
+        (machine(**SETS), {"cpu_kernels": "ggml"}, "ggml (as set)"),
+        (machine(**SETS), {"repack": False}, "ggml (--no-repack)"),
+        (machine(why_no_kernels="this CPU lacks AVX2"), {}, "ggml (Forerun's cannot run: this CPU lacks AVX2)"),
+        (machine(ram_gib=4, **SETS), {}, "ggml (4540 MiB of weights may have to be paged from their file)"),
+    ],
+)
+def test_the_plan_says_whose_kernels_run_and_why(on, settings, line):
+    plan = plan_for(DENSE, on, ctx_size=1024, **settings)
+    assert f"CPU kernels: {line}" in plan_lines(plan)
+    assert plan.sizes.flash_attn == ("on" if plan.kernels.ours else "off")
+
+
+def test_an_instruction_set_that_the_cpu_lacks_is_refused():
+    with pytest.raises(LoadError, match="avx512-vnni cannot run: this CPU can run avx2, avx512"):
+        plan_for(DENSE, machine(**SETS), cpu_kernels="avx512-vnni")
+
+
+@pytest.mark.parametrize(
+    ("shape", "cards", "settings", "answer"),
+    [
+        (DENSE, (), {}, "yes"),
+        (DENSE, (), {"cache_type_k": "q8_0", "cache_type_v": "bf16"}, "yes"),
+        (DENSE, (24,), {}, "no (a device rounds"),
+        (DENSE, (), {"cpu_kernels": "ggml"}, "no (ggml's kernels round"),
+        (DENSE, (), {"flash_attn": "off"}, "no (flash attention is off"),
+        (DENSE, (), {"cache_type_v": "q4_0"}, "no (ggml's kernels read the q4_0 cache"),
+        (Q3, (), {}, "no (ggml's kernels multiply the q3_K weights"),
+    ],
+)
+def test_the_same_bits_are_promised_only_where_all_runs_on_our_kernels(shape, cards, settings, answer):
+    plan = plan_for(shape, machine(*cards, **SETS), **settings)
+    assert f"other requests: {answer}" in "\n".join(plan_lines(plan))
+    assert describe_plan(plan)["cpu_kernels"]["same_bits"] == (answer == "yes")

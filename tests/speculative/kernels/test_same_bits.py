@@ -1,0 +1,88 @@
+"""On our kernels, a row's logits depend on its tokens alone."""
+
+import functools
+
+import pytest
+
+from server.models import pull
+from speculative import SamplingParams, Work
+from speculative.llama.runtime import installed_kernels
+from tests.support.drafters import Recorder, erratic_oracle, with_drafters
+from tests.support.engines import begin, finish, random_prompt
+from tests.support.moe import write_tiny
+from tests.support.operations import same_bits
+
+pytestmark = pytest.mark.skipif(not installed_kernels().instruction_sets, reason="our kernels do not run on this CPU")
+
+GENERATED = ("llama", "qwen35", "experts", "gemma3", "gemma4", "mamba2")
+every_model = pytest.mark.parametrize("name", ["Q8_0", "Q4_K_M", *GENERATED])
+TEXT = random_prompt(14, seed=1)
+
+
+def prompt_of(name):
+    """On a generated model it is longer than the window, whose cells then wrap around."""
+    return random_prompt(600 if name in GENERATED else 45)
+
+
+@pytest.fixture(scope="module")
+def path_of(models, tmp_path_factory):
+    @functools.cache
+    def path(name):
+        if name == "experts":
+            return write_tiny(tmp_path_factory.mktemp("moe") / "experts.gguf", models / "qwen35.gguf")
+        return models / f"{name}.gguf" if name in GENERATED else pull(f"HuggingFaceTB/SmolLM2-135M-Instruct:{name}")
+
+    return path
+
+
+def start(engine, sequence, prompt):
+    decoder = Recorder(engine, len(TEXT), tokens=TEXT)
+    return decoder.rows, engine.begin(sequence, prompt, decoder)
+
+
+def logits(engine, prompt, max_rows=512):
+    rows, _ = start(engine, sequence := engine.open(), prompt)
+    finish(engine, sequence, max_rows=max_rows)
+    return rows
+
+
+@pytest.fixture(scope="module")
+def plain(path_of):
+    """Cold, alone, on one thread and with no drafts."""
+    return functools.cache(lambda name: logits(with_drafters(path_of(name), parallel=1, n_rs_seq=0), prompt_of(name)))
+
+
+@every_model
+def test_drafts_threads_and_the_cut_of_the_prompt_change_no_bit(path_of, plain, name):
+    prompt = prompt_of(name)
+    engine = with_drafters(
+        path_of(name), erratic_oracle([prompt + TEXT], 6, seed=3), threads=2, ubatch_size=32, n_rs_seq=3
+    )
+
+    assert same_bits(logits(engine, prompt, max_rows=37), plain(name))
+    assert 0 < engine.totals.tokens.accepted["oracle"] < engine.totals.tokens.drafted["oracle"]
+
+
+@every_model
+@pytest.mark.parametrize("unified", [True, False])
+def test_company_and_a_restored_state_change_no_bit(path_of, plain, name, unified):
+    prompt = prompt_of(name)
+    engine = with_drafters(path_of(name), parallel=3, kv_unified=unified, ctx_size=3072, ubatch_size=32)
+    neighbour, first, second = (engine.open() for _ in range(3))
+    begin(engine, neighbour, random_prompt(9, seed=2), 900, SamplingParams(ignore_eos=True))
+    begin(engine, first, prompt[:-10], 1)
+    while first.decoder:
+        engine.step([Work(neighbour, 3), Work(first, 11)])
+    engine.restore(second, engine.save(first))
+    engine.release(first)
+
+    rows, reused = start(engine, second, prompt)
+    while second.decoder:
+        engine.step([Work(neighbour, 3), Work(second, 11)])
+    assert reused == len(prompt) - 10
+    assert same_bits(rows, plain(name))
+
+
+def test_a_quantised_cache_keeps_the_same_bits(smollm):
+    engine = with_drafters(smollm, cache_type_k="q8_0", cache_type_v="q8_0")
+    assert same_bits(logits(engine, prompt_of("Q8_0")), logits(engine, prompt_of("Q8_0"), max_rows=7))
