@@ -128,7 +128,7 @@ def _reasoning_as_text(turns: list[Turn], traits: Traits, *, keep_all: bool) -> 
     for index, turn in enumerate(turns):
         wanted = turn.reasoning and (keep_all or index > last_user) and (traits.text_with_calls or not turn.calls)
         if wanted and not traits.reasoning_key:
-            newline = "\n" * (traits.thinking is THINK)
+            newline = "\n" * (traits.thinking.open == THINK.open)
             thought = newline.join((traits.thinking.open, turn.reasoning, traits.thinking.close, "", ""))
             turn = replace(turn, content=thought + turn.content, reasoning="")
         yield turn

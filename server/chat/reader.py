@@ -18,18 +18,34 @@ class MismatchError(Exception):
 
 
 class Reader:
-    def __init__(self) -> None:
+    def __init__(self, on_supply: Callable[[], None] = lambda: None) -> None:
         # What has not been taken yet.
         self.rest = ""
         self.ended = False
         self._taken: list[str] = []
+        # What the model left out, by the number of pieces taken before it.
+        self._supplied: dict[int, str] = {}
+        self._on_supply = on_supply
 
     def mark(self) -> None:
         self._taken.clear()
+        self._supplied.clear()
+
+    def taken(self) -> str:
+        return "".join(self._taken)
 
     def since_mark(self) -> str:
         """Everything from the mark on, taken or not."""
-        return "".join(self._taken) + self.rest
+        return self.taken() + self.rest
+
+    def supply(self, text: str) -> None:
+        """Note that the model should have written the text here."""
+        self._supplied[len(self._taken)] = text
+        self._on_supply()
+
+    def mended(self) -> str:
+        """As `since_mark`, with what was supplied."""
+        return "".join(self._supplied.get(index, "") + piece for index, piece in enumerate([*self._taken, self.rest]))
 
     def rewind(self) -> None:
         self.rest = self.since_mark()

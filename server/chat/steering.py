@@ -106,6 +106,10 @@ class Steering:
                 return False
         elif turning.to == "call" and self._matcher is None:
             self._matcher = self._start(turning.text)
+        elif turning.to == "mended call":
+            self._matcher = self._start(turning.text) or self._matcher
+        elif turning.to == "free" and not constraints.binding:
+            self._matcher = None
         return True
 
     def keep_to_budget(self) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from server.chat.arguments.syntax import to_json
@@ -11,6 +11,7 @@ from server.chat.turns import Call, Turn
 
 # How a template wants a call's arguments. Given an object, some print its values as Python does.
 ArgumentForm = Literal["object", "text", "values as text"]
+_UNTRAINED = replace(THINK, native=False)
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Traits:
     # What starts the assistant's turn.
     header: str = ""
 
-    thinking: Thinking = THINK
+    thinking: Thinking = _UNTRAINED
     # The template knows of thoughts. Otherwise they are only recognised, if a model writes one anyway.
     thinks: bool = False
     # The key of a message under which the template finds its reasoning. Without one, it goes in the content.

@@ -1,18 +1,18 @@
 """Arguments as a run of tags. Strings are raw, so only the schema says whether `5` is a number."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import regex
 
 from server.chat.arguments.syntax import PYTHON_WORDS, from_json, string_fragments, to_json
 from server.chat.frames import SPACE, Frame, escape, markers_in
-from server.chat.grammars.lark import OPTIONAL_SPACE, Lark, Member, pattern, spaced
+from server.chat.grammars.lark import ANY_TEXT, OPTIONAL_SPACE, Lark, Member, pattern, spaced
 from server.chat.grammars.schema import Node, Schema, extra_member, listed_values, members, type_of
 from server.chat.grammars.strings import string_conditions
-from server.chat.reader import Emit, Parsing, Pattern, Reader
+from server.chat.reader import Emit, MismatchError, Parsing, Pattern, Reader
 from server.chat.stops import Finder
 
 _NEWLINE = regex.compile(r"\n")
@@ -25,6 +25,8 @@ class Tagged:
     before_key: Frame
     after_key: Frame
     close: str
+    # The tags that end a call. `close` ends a value only in front of one of these, or of the next key.
+    followers: tuple[str, ...]
     # Whether a value stands on lines of its own. Then one newline on each side is not part of it.
     padded: bool = False
     # In a dialect whose tags say whether a value is a string: what stands for `after_key` when it is not.
@@ -43,37 +45,56 @@ class Tagged:
 
     def read(self, reader: Reader, schema: Schema, emit: Emit) -> Parsing[None]:
         arguments, separator = schema.arguments(), ""
+        unread = {key for key, _, _ in members(arguments)}
         emit("{")
         while (yield from reader.skip(self.before_key.regex)):
             tag = yield from reader.expect(self._key)
             emit(f"{separator}{to_json(tag['key'])}: ")
             separator = ", "
+            unread.discard(tag["key"])
             node = arguments["properties"].get(tag["key"], extra_member(arguments) or {})
             kinds = {option["type"] for option in schema.alternatives(node)}
             if self.after_key_if_json:
                 kinds = {"string"} if tag["string"] else set()
-            yield from self._read_value(reader, kinds, emit)
+            yield from self._read_value(reader, kinds, unread, emit)
         emit("}")
 
-    def _read_value(self, reader: Reader, kinds: set[str], emit: Emit) -> Parsing[None]:
-        if self.padded:
-            yield from reader.skip(_NEWLINE)
+    def _read_value(self, reader: Reader, kinds: set[str], unread: set[str], emit: Emit) -> Parsing[None]:
         if kinds == {"string"}:
             emit('"')
-            yield from reader.through(self._closers, string_fragments(emit))
+            yield from self._read_raw(reader, unread, string_fragments(emit))
             emit('"')
             return
         pieces: list[str] = []
-        in_string, scanned = False, 0
-        while True:
-            closer = yield from reader.through(self._closers, pieces.append)
-            # In a value that must be JSON, the closing tag can stand inside a string.
-            in_string ^= _ESCAPE.sub("", "".join(pieces[scanned:])).count('"') % 2 == 1
-            if "string" in kinds or not in_string:
-                break
-            pieces.append(closer)
-            scanned = len(pieces)
+
+        def in_json_string() -> bool:
+            return "string" not in kinds and _ESCAPE.sub("", "".join(pieces)).count('"') % 2 == 1
+
+        yield from self._read_raw(reader, unread, pieces.append, in_json_string)
         emit(_typed("".join(pieces), kinds))
+
+    def _read_raw(
+        self, reader: Reader, unread: set[str], emit: Emit, quoted: Callable[[], bool] = lambda: False
+    ) -> Parsing[None]:
+        if self.padded:
+            if (yield from self._ends_here(reader, unread)):
+                return
+            yield from reader.skip(_NEWLINE)
+        while (yield from reader.until(self._possible_ends, emit)):
+            if not quoted() and (yield from self._ends_here(reader, unread)):
+                return
+            emit(reader.take(1))
+        raise MismatchError
+
+    def _ends_here(self, reader: Reader, unread: set[str]) -> Parsing[bool]:
+        """Take the closing tag. It may be missing, if the tool's next argument or the whole end of the call comes."""
+        if (yield from reader.skip(self._closing)):
+            return True
+        after = yield from reader.peek(self._after_unclosed)
+        if after and (after["key"] is None or after["key"] in unread):
+            reader.supply(self._pad + self.close)
+            return True
+        return False
 
     def grammar(self, lark: Lark, schema: Schema, loosened: set[str]) -> str:
         arguments = schema.arguments()
@@ -99,7 +120,7 @@ class Tagged:
         strings = [string_conditions(option, loosened) for option in options if option["type"] == "string"]
         others = [option for option in options if option["type"] != "string"]
         if [] in strings:
-            raw = [lark.text_before(self.close)]
+            raw = [self._any_text(lark)]
             # Any text is a string, and the parser tells the other types by their looks.
             others = others if self.after_key_if_json else []
         else:
@@ -107,6 +128,19 @@ class Tagged:
         return [(self.after_key.tight_pattern, value) for value in raw] + [
             (self._after_json.tight_pattern, self._json_value(lark, schema, option)) for option in others
         ]
+
+    def _any_text(self, lark: Lark) -> str:
+        """A run of texts that each end with the closing tag, up to one that is followed by what follows a value."""
+        close = escape(self.close)
+        first = f"{pattern(ANY_TEXT + close)} & ~{pattern(f'{ANY_TEXT}{close}(?s:.+)')}"
+        later = f"{first} & ~{pattern(f'(?:{self._follower}){ANY_TEXT}')}"
+        terminal = partial(lark.rule, terminal=True)
+        if not self.padded:
+            return lark.rule(f"{terminal(first)} {terminal(later)}*")
+        # At the start of a line the tag is surely the end, and so what follows it can be drafted.
+        sure = pattern(ANY_TEXT + escape(self._pad) + close)
+        only, last = terminal(f"{first} & {sure}"), terminal(f"{later} & {sure}")
+        return lark.rule(f"{only} | {terminal(f'{first} & ~{sure}')} {terminal(f'{later} & ~{sure}')}* {last}?")
 
     def _json_value(self, lark: Lark, schema: Schema, node: Node) -> str:
         if node["type"] not in ("boolean", "null"):
@@ -128,9 +162,25 @@ class Tagged:
         as_string, as_json = self.after_key.tight_pattern, self._after_json.tight_pattern
         return regex.compile(rf"(?P<key>(?s:.){{0,1024}}?)(?:(?P<string>{as_string})|{as_json})")
 
+    @property
+    def _follower(self) -> str:
+        return "|".join(frame.pattern for frame in (self.before_key, *map(Frame, self.followers)))
+
     @cached_property
-    def _closers(self) -> Finder:
-        return Finder([self._pad + self.close, self.close])
+    def _possible_ends(self) -> Finder:
+        return Finder([self._pad + self.close, self.close, self.before_key.text, "\n" + self.followers[0]])
+
+    @cached_property
+    def _closing(self) -> Pattern:
+        return regex.compile(rf"(?:{self._pad})?{escape(self.close)}(?={self._follower})")
+
+    @cached_property
+    def _after_unclosed(self) -> Pattern:
+        key = (
+            rf"{escape(self.before_key.text)}(?P<key>{_ANY_KEY})(?:{self.after_key.pattern}|{self._after_json.pattern})"
+        )
+        # One tag alone is too likely to be part of the text.
+        return regex.compile(rf"{key}|\n{Frame(*self.followers).tight_pattern}" if self.followers[1:] else key)
 
 
 def _typed(raw: str, kinds: set[str]) -> str:

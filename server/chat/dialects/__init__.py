@@ -2,9 +2,9 @@
 
 from server.chat.dialects import deepseek, gemma, glm, harmony, hermes, kimi, llama, minimax, mistral, qwen
 from server.chat.dialects.dialect import THINK, Dialect, Thinking
-from server.chat.dialects.generic import GENERIC
+from server.chat.dialects.generic import GENERIC, UNMARKED
 
-__all__ = ["DIALECTS", "GENERIC", "THINK", "THINKING", "Dialect", "Thinking"]
+__all__ = ["DIALECTS", "GENERIC", "THINK", "THINKING", "UNMARKED", "Dialect", "Thinking"]
 
 DIALECTS = (
     hermes.HERMES,

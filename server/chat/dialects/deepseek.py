@@ -34,6 +34,7 @@ def _dsml(name: str, wrapper: str) -> Dialect:
             Frame('\n<｜DSML｜parameter name="'),
             Frame('" string="true">'),
             "</｜DSML｜parameter>",
+            ("</｜DSML｜invoke>", f"</｜DSML｜{wrapper}>"),
             after_key_if_json=Frame('" string="false">'),
         ),
         close=Frame("\n</｜DSML｜invoke>"),

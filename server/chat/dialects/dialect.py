@@ -1,7 +1,7 @@
 """How a family of models writes tool calls, and how it writes thoughts."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,7 @@ from server.chat.frames import SPACE, Frame
 from server.chat.reader import Pattern
 
 NOTHING = Frame()
+ARGUMENTS_START = regex.compile(rf"(?={SPACE}?[<{{])")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Dialect:
     opener_is_sure: bool = True
     # Whether calls can begin in the middle of text, rather than only in its place.
     inline: bool = True
+    # Of a `bare` dialect: the tag that it does without.
+    left_out: str = ""
 
     @property
     def tag(self) -> str:
@@ -45,13 +48,29 @@ class Dialect:
         return (first if isinstance(first, str) else first.example).strip()
 
     @cached_property
+    def closing_tag(self) -> str:
+        """The marker that ends a run of calls, if one does."""
+        return next((marker for marker in self.markers if (self.close + self.end).text.endswith(marker)), "")
+
+    @cached_property
+    def bare(self) -> "Dialect | None":
+        """One call with no outer tag, if the call has a tag of its own."""
+        inner = Frame(*self.opener.parts[1:])
+        if not inner.text.lstrip().startswith("<"):
+            return None
+        close = self.close if self.end else Frame(*self.close.parts[:-1])
+        return replace(
+            self, opener=inner, close=close, separator=None, end=NOTHING, opener_is_sure=False, left_out=self.tag
+        )
+
+    @cached_property
     def markers(self) -> frozenset[str]:
         frames = (self.opener, self.before_name, self.after_name, self.close, self.separator or NOTHING, self.end)
         return frozenset(self.arguments.markers.union(*(frame.markers for frame in frames)))
 
     @cached_property
     def name_end(self) -> Pattern:
-        return regex.compile(self.after_name.tight_pattern or rf"(?={SPACE}?[<{{])")
+        return regex.compile(self.after_name.tight_pattern) if self.after_name else ARGUMENTS_START
 
     def write(self, calls: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
         written = (
@@ -63,22 +82,51 @@ class Dialect:
 
 
 @dataclass(frozen=True)
+class Headers:
+    """How each message starts, in a reply that is a run of messages."""
+
+    # One part of a header; and one that shows that there is a header at all.
+    parts: Pattern
+    first_parts: Pattern
+    # The markers that begin a header, and the one that ends it.
+    starts: tuple[str, ...]
+    body: str
+    is_thought: Callable[[str], bool]
+
+
+@dataclass(frozen=True)
 class Thinking:
     open: str
     close: str
-    # For a reply that is a run of messages, each of which ends with `close`: what begins the next one, and what makes
-    # it the answer.
+    # For a reply that is a run of messages, each of which ends with `close`: what begins the next one, what makes it
+    # the answer, and all else that a model writes there.
     resume: Frame = NOTHING
     answer: Frame = NOTHING
+    headers: Headers | None = None
+    # The model was trained on these markers. If not, they are text anywhere but at the start of a reply.
+    native: bool = True
 
     @cached_property
-    def opening(self) -> Frame:
-        return Frame(self.open)
+    def tag(self) -> str:
+        """The first marker of `open`."""
+        return self.open[: self.open.find(">") + 1] or self.open
+
+    @cached_property
+    def openings(self) -> tuple[Pattern, ...]:
+        """Models leave out the name of a channel."""
+        return tuple(Frame(text).regex for text in dict.fromkeys((self.open, self.tag)))
 
     @property
+    def strays(self) -> tuple[str, ...]:
+        """The markers besides `close` that are not text, wherever the model writes them."""
+        if self.headers:
+            return tuple(self.markers - {self.close})
+        return (self.tag,) if self.native else ()
+
+    @cached_property
     def markers(self) -> frozenset[str]:
         return frozenset(
-            {self.close} | (self.opening.markers or {self.open}) | self.resume.markers | self.answer.markers
+            {self.close} | (Frame(self.open).markers or {self.open}) | self.resume.markers | self.answer.markers
         )
 
 

@@ -7,7 +7,7 @@ from server.chat.frames import Frame
 GLM = Dialect(
     "glm",
     opener=Frame("<tool_call>"),
-    arguments=Tagged(Frame("<arg_key>"), Frame("</arg_key>", "<arg_value>"), "</arg_value>"),
+    arguments=Tagged(Frame("<arg_key>"), Frame("</arg_key>", "<arg_value>"), "</arg_value>", ("</tool_call>",)),
     close=Frame("</tool_call>"),
     separator=Frame("<tool_call>"),
     opener_is_sure=False,

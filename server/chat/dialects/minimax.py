@@ -9,7 +9,7 @@ MINIMAX = Dialect(
     opener=Frame("<minimax:tool_call>", "\n<invoke"),
     before_name=Frame(' name="'),
     after_name=Frame('">'),
-    arguments=Tagged(Frame('\n<parameter name="'), Frame('">'), "</parameter>"),
+    arguments=Tagged(Frame('\n<parameter name="'), Frame('">'), "</parameter>", ("</invoke>", "</minimax:tool_call>")),
     close=Frame("\n</invoke>"),
     separator=Frame("\n<invoke"),
     end=Frame("\n</minimax:tool_call>"),

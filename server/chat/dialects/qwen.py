@@ -12,7 +12,9 @@ def _functions(name: str, tag: str, *, padded: bool) -> Dialect:
         opener=Frame(f"<{tag}>", "\n<function"),
         before_name=Frame("="),
         after_name=Frame(">"),
-        arguments=Tagged(Frame("\n<parameter="), Frame(">"), "</parameter>", padded=padded),
+        arguments=Tagged(
+            Frame("\n<parameter="), Frame(">"), "</parameter>", ("</function>", f"</{tag}>"), padded=padded
+        ),
         close=Frame("\n</function>", f"\n</{tag}>"),
         separator=Frame(f"\n<{tag}>", "\n<function"),
     )
