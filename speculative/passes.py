@@ -55,6 +55,6 @@ def _can_join(lanes: list[Lane], lane: Lane, traits: Traits) -> bool:
         neighbours = traits.unified or lane.sequence.id == last.sequence.id + 1
         if lane.rows != last.rows or not neighbours:
             return False
-    most_rows = traits.n_ubatch if traits.n_rs_seq or traits.n_swa else traits.n_batch
+    most_rows = traits.n_ubatch if traits.n_rs_seq else traits.n_batch
     joined = [*lanes, lane]
     return sum(each.rows for each in joined) <= most_rows and sum(each.outputs for each in joined) <= traits.n_outputs

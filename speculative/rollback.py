@@ -19,9 +19,7 @@ def free_undo(traits: Traits) -> int:
     if traits.recurrent:
         # A longer pass keeps no snapshots at all, not just fewer.
         return traits.n_rs_seq
-    if traits.n_swa:
-        # A second micro-batch may reuse the cells of the window that the first one started from.
-        return traits.n_ubatch - 1
+    # With a window a pass is one micro-batch, which takes no cell from the window that it starts in.
     return traits.n_batch
 
 

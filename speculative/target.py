@@ -22,6 +22,7 @@ class Traits:
     n_ctx_seq: int
     n_seq: int = 1
     unified: bool = True
+    # The most rows in one pass. With a sliding window, it must not be more than one micro-batch.
     n_batch: int = 2048
     n_ubatch: int = 512
     # The most rows with logits in one pass.

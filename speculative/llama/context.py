@@ -175,7 +175,9 @@ def _check_params(params: llama_cpp.llama_context_params) -> None:
 
 
 def _read_traits(model: Model, handle: Any, params: llama_cpp.llama_context_params) -> Traits:
-    n_batch = llama_cpp.llama_n_batch(handle)
+    # To plan a pass of several micro-batches, llama.cpp tries them out in the window's cells. Where one takes a cell
+    # from an earlier one, it drops all older positions for good, and the earlier one then runs without them.
+    n_batch = (llama_cpp.llama_n_ubatch if _has_window(model) else llama_cpp.llama_n_batch)(handle)
     n_seq = llama_cpp.llama_n_seq_max(handle)
     return Traits(
         n_vocab=model.n_vocab,
@@ -190,6 +192,11 @@ def _read_traits(model: Model, handle: Any, params: llama_cpp.llama_context_para
         n_rs_seq=llama_cpp.llama_n_rs_seq(handle),
         n_swa=model.n_swa,
     )
+
+
+def _has_window(model: Model) -> bool:
+    # DeepSeek 4 counts as recurrent, and reports no window although it has one.
+    return model.n_swa > 0 or (model.recurrent and f"{model.architecture}.attention.sliding_window" in model.metadata)
 
 
 def _flags(partial: bool) -> int:

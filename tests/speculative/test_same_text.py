@@ -94,13 +94,26 @@ def test_a_drafter_that_is_always_wrong_changes_nothing(models, plain, target):
     assert engine.totals.tokens.accepted["oracle"] == 0
 
 
-def test_drafts_longer_than_a_micro_batch_survive_a_window_that_moves_on(models):
-    path, prompt = models / "gemma3.gguf", random_prompt(400)
-    expected = complete(load(path, spec_type="none"), prompt, 200)
-    engine = with_drafters(path, Oracle([prompt + expected], lambda _: 250, lambda _: 20), ubatch_size=16, parallel=1)
+def forced_logits(engine, prompts, text):
+    sequences, decoders = [engine.open() for _ in prompts], [Recorder(engine, len(text), tokens=text) for _ in prompts]
+    for sequence, prompt, decoder in zip(sequences, prompts, decoders, strict=True):
+        engine.begin(sequence, prompt, decoder)
+    finish(engine, *sequences)
+    return [decoder.rows for decoder in decoders]
 
-    assert complete(engine, prompt, 200) == expected
-    assert engine.totals.rollbacks["checkpoint"] > 0
+
+@pytest.mark.parametrize("target", ["gemma3", "gemma4"])
+def test_drafts_longer_than_a_micro_batch_never_cost_a_window_its_cells(models, target):
+    # Two sequences scatter each other's cells, so that a later row can take one that an earlier row still needs.
+    path, prompts, text = models / f"{target}.gguf", [random_prompt(186), random_prompt(140, 1)], random_prompt(200, 2)
+    rng = np.random.default_rng(0)
+    texts = [prompt + text for prompt in prompts]
+    oracle = Oracle(texts, lambda _: int(rng.choice([0, 5, 70, 127])), lambda _: int(rng.integers(40)))
+    engine = with_drafters(path, oracle, ctx_size=1024, ubatch_size=32)
+
+    expected = forced_logits(with_drafters(path), prompts, text)
+    np.testing.assert_allclose(forced_logits(engine, prompts, text), expected, atol=0.003)
+    assert_partly_accepted(engine, "oracle")
 
 
 @pytest.mark.parametrize("target", ["llama", "qwen35"])
