@@ -89,7 +89,8 @@ class Runtime:
         return service
 
     def _died(self, error: BaseException) -> None:
-        self._tell(self._fail, f"The worker thread died: {error!r}")
+        cause = error if isinstance(error, SpeculativeError) else repr(error)
+        self._tell(self._fail, f"The worker thread died: {cause}")
 
     def _tell(self, callback: Callable[..., None], argument: object) -> None:
         # The loop is closed if the server was stopped during the load.

@@ -1,7 +1,7 @@
 """The library's front door: the only way to change model memory."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from collections.abc import Sequence as Tokens
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +42,7 @@ class Engine:
         sampling: SamplingParams | None = None,
         identity: Mapping[str, str] | None = None,
         description: Mapping[str, Any] | None = None,
+        check_weights: Callable[[], None] = lambda: None,
     ) -> None:
         self.traits = target.traits
         self.vocabulary = vocabulary
@@ -55,6 +56,7 @@ class Engine:
         self._target = target
         self._policy = policy
         self._clock = clock
+        self._check_weights = check_weights
         self._model_drafters = [drafter for drafter in drafters if isinstance(drafter, ModelDrafter)]
         self._memory = Memory(target, self._model_drafters, self.totals.drafter_faults)
         self._drafting = Drafting(drafters, policy, self._memory, self.traits, self.totals)
@@ -117,13 +119,16 @@ class Engine:
         return sequence.evaluated
 
     def step(self, work: list[Work]) -> list[Outcome]:
-        """One outcome for each item, in order."""
+        """One outcome for each item, in order. Raises ModelChangedError."""
         for item in work:
             if self._own(item.sequence).decoder is None or item.max_rows < 1:
                 raise InputError("Work needs a sequence that has begun, and at least one row.")
         if len({item.sequence for item in work}) < len(work):
             raise InputError("A sequence can be in a step only once.")
+        # Before, since reading a mapped file that was cut short kills the process; and after, for a write meanwhile.
+        self._check_weights()
         outcomes = {outcome.sequence: outcome for outcome in self._stepper.step(work)}
+        self._check_weights()
         for sequence, outcome in outcomes.items():
             if outcome.finish or outcome.error:
                 self.end(sequence)

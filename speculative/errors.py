@@ -23,3 +23,7 @@ class MemoryFullError(SpeculativeError):
 
 class EvaluationError(SpeculativeError):
     """A pass failed, and the memory of its sequences can no longer be trusted."""
+
+
+class ModelChangedError(SpeculativeError):
+    """The file that the weights are mapped from has been overwritten. The engine is of no more use."""

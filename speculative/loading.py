@@ -26,6 +26,7 @@ from speculative.llama.model import Model
 from speculative.llama.params import context_params, context_values, model_params, model_values
 from speculative.llama.runtime import collected_errors
 from speculative.llama.vocabulary import Vocabulary
+from speculative.model_files import ModelFiles, watch
 from speculative.policy.selection import make_policy
 from speculative.sampling_params import recommended_sampling
 from speculative.settings import EngineSettings
@@ -75,6 +76,8 @@ def _model_path(settings: EngineSettings) -> Path:
 
 def _build(plan: Plan) -> Engine:
     settings = plan.settings
+    files = ModelFiles(_model_path(settings))
+    draft_files = ModelFiles(settings.spec_draft_model) if plan.draft and settings.spec_draft_model else None
     model = Model(_model_path(settings), model_params(plan, plan.target), plan.kernels)
     if not model.generates_text:
         raise LoadError(f"{model.path.name} ({model.architecture}) cannot generate text by itself.")
@@ -85,6 +88,8 @@ def _build(plan: Plan) -> Engine:
     if plan.draft and settings.spec_draft_model:
         second = Model(settings.spec_draft_model, model_params(plan, plan.draft), plan.kernels)
         draft, head = (None, second) if plan.draft.runs_head else (second, head)
+
+    check_weights = watch([files, draft_files] if draft_files else [files], settings)
 
     with ExitStack() as on_failure:
 
@@ -103,7 +108,8 @@ def _build(plan: Plan) -> Engine:
             make_policy(settings, target.traits, time.perf_counter),
             drafters,
             sampling=sampling,
-            identity=identity_of(plan, model.path, (drafter.name for drafter in with_models)),
+            identity=identity_of(plan, files, draft_files, (drafter.name for drafter in with_models)),
+            check_weights=check_weights,
             description=_describe(plan, drafters),
         )
         on_failure.pop_all()

@@ -37,6 +37,8 @@ class Header:
     quantised_bytes: int = 0
     # Each tensor's type, as ggml names it.
     types: Mapping[str, str] = field(default_factory=dict)
+    # Where each tensor begins, in the header of a single file.
+    starts: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

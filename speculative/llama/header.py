@@ -53,14 +53,20 @@ def read_shape(path: Path) -> Shape:
 
 def read_header(path: Path) -> Header:
     """Raises LoadError for a file, or a part of a split one, that is missing, damaged or cut short."""
-    first = _read_file(path)
-    parts = [first, *map(_read_file, parts_of(path, first)[1:])]
+    parts = list(read_parts(path).values())
+    first = parts[0]
     tensors = {name: size for part in parts for name, size in part.tensors.items()}
     types = {name: kind for part in parts for name, kind in part.types.items()}
     return Header(first.metadata, tensors, first.n_vocab, sum(part.quantised_bytes for part in parts), types)
 
 
-def parts_of(path: Path, header: Header) -> list[Path]:
+def read_parts(path: Path) -> dict[Path, Header]:
+    """The header of each of a model's files by itself."""
+    first = _read_file(path)
+    return {path: first} | {part: _read_file(part) for part in _paths_of(path, first)[1:]}
+
+
+def _paths_of(path: Path, header: Header) -> list[Path]:
     count = header.metadata.get("split.count", 1)
     if not isinstance(count, int) or count <= 1:
         return [path]
@@ -96,6 +102,10 @@ def _read_file(path: Path) -> Header:
             types={names[i]: _type_name(_tensor_type(gguf, i)).decode() for i in indexes},
             n_vocab=_array_length(gguf, keys[_TOKENS]) if has_tokens else 0,
             quantised_bytes=sum(_tensor_size(gguf, i) for i in indexes if _is_quantised(_tensor_type(gguf, i))),
+            starts={
+                _tensor_name(gguf, i).decode(errors="replace"): _data_offset(gguf) + _tensor_offset(gguf, i)
+                for i in indexes
+            },
         )
     finally:
         _close(gguf)

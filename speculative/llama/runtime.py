@@ -60,3 +60,7 @@ def first_cause(errors: list[str]) -> str:
         return "llama.cpp gave no reason"
     function, _, cause = errors[0].partition(": ")
     return " ".join((cause if cause and " " not in function else errors[0]).split())
+
+
+def llama_version() -> str:
+    return f"llama-cpp-python {llama_cpp.__version__}"
