@@ -10,6 +10,7 @@ import numpy as np
 from speculative.errors import EvaluationError, InputError, LoadError, MemoryFullError
 from speculative.llama.model import Model
 from speculative.llama.runtime import collected_errors, first_cause, installed_kernels
+from speculative.llama.state import CacheLayout, convert_state
 from speculative.sequence import Blob
 from speculative.target import Hidden, Rows, Span, Traits
 
@@ -38,6 +39,7 @@ class Context:
         # The finaliser holds what must outlive this context.
         self._free = weakref.finalize(self, _free, handle, self._batch, (model, head_of))
         self.traits = _read_traits(model, handle, params)
+        self._layout = _cache_layout(model, params)
         self._is_head = head_of is not None
         self._keeps_hidden = self._is_head
         self.shares_cache = False
@@ -78,12 +80,11 @@ class Context:
         return state.data.toreadonly()
 
     def load(self, seq: int, state: Blob, *, partial: bool) -> bool:
-        self._checked(seq)
-        if not len(state):
-            return False
-        source: Any = np.frombuffer(state, np.uint8).ctypes.data_as(_BYTES)
-        read = llama_cpp.llama_state_seq_set_data_ext(self._handle, source, len(state), seq, _flags(partial))
-        return int(read) == len(state)
+        """It also takes the state of a context with another flash attention setting or another float type."""
+        if self._set_state(self._checked(seq), state, partial):
+            return True
+        converted = convert_state(state, self._layout)
+        return converted is not None and self._set_state(seq, converted, partial)
 
     def share(self, source: int, destination: int) -> bool:
         # Separate caches put the copy off until the next pass, and a window never reuses a shared cell.
@@ -96,6 +97,13 @@ class Context:
 
     def close(self) -> None:
         self._free()
+
+    def _set_state(self, seq: int, state: Blob, partial: bool) -> bool:
+        if not len(state):
+            return False
+        source: Any = np.frombuffer(state, np.uint8).ctypes.data_as(_BYTES)
+        read = llama_cpp.llama_state_seq_set_data_ext(self._handle, source, len(state), seq, _flags(partial))
+        return int(read) == len(state)
 
     def _checked(self, seq: int) -> int:
         if not self._free.alive:
@@ -192,6 +200,13 @@ def _read_traits(model: Model, handle: Any, params: llama_cpp.llama_context_para
         n_rs_seq=llama_cpp.llama_n_rs_seq(handle),
         n_swa=model.n_swa,
     )
+
+
+def _cache_layout(model: Model, params: llama_cpp.llama_context_params) -> CacheLayout:
+    # The cache is laid out before `auto` is resolved, as for flash attention. Grok never has that.
+    flash = params.flash_attn_type != llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED and model.architecture != "grok"
+    latent = model.metadata.get(f"{model.architecture}.attention.key_length_mla", "0") != "0"
+    return CacheLayout(params.type_k, params.type_v, v_transposed=not flash, has_v=not latent)
 
 
 def _has_window(model: Model) -> bool:
