@@ -13,7 +13,6 @@ from pathlib import Path
 from server.cache.format import (
     CacheFileError,
     DamagedFileError,
-    Origin,
     owner_of,
     read_file,
     read_head,
@@ -21,6 +20,7 @@ from server.cache.format import (
     write_file,
 )
 from server.cache.keys import Key, Scope
+from server.cache.origin import Origin
 from server.cache.shelf import Entry, Shelf
 from speculative.errors import LoadError
 from speculative.sequence import Snapshot
@@ -160,7 +160,7 @@ class DiskCache:
     def _read(self, entry: Entry[Path]) -> Snapshot | None:
         try:
             head, snapshot = read_file(entry.state)
-            if head.origin != self._origin or Key.of(head.scope, head.tokens) != entry.key:
+            if self._origin.differences(head.origin) or Key.of(head.scope, head.tokens) != entry.key:
                 raise CacheFileError("has been replaced by another")
         except (CacheFileError, OSError, MemoryError) as error:
             logger.warning("Cache file %s is not used: it %s", entry.state.name, describe(error))

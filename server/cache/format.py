@@ -8,7 +8,7 @@ import os
 import struct
 import tempfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -19,6 +19,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
 
 from server.cache.keys import TOKEN_BYTES, Scope
+from server.cache.origin import Origin
 from speculative.sequence import Blob, Checkpoint, Snapshot
 
 MAGIC = b"FORERUN\0"
@@ -63,19 +64,6 @@ class _Header(BaseModel):
     salt: str
     state: _Part
     checkpoints: list[_Part]
-
-
-@dataclass(frozen=True)
-class Origin:
-    """What a state was computed by. It is right for no other."""
-
-    identity: Mapping[str, str]
-    vocabulary_size: int
-
-    def differences(self, other: "Origin") -> list[str]:
-        names = {*self.identity, *other.identity}
-        found = sorted(name for name in names if self.identity.get(name) != other.identity.get(name))
-        return found if self.vocabulary_size == other.vocabulary_size else [*found, "vocabulary"]
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from weakref import WeakSet
 from server.cache.budget import Budget
 from server.cache.checkpoints import LIKELY, thin
 from server.cache.disk import DiskCache
-from server.cache.format import Origin
 from server.cache.keys import Key
+from server.cache.origin import Origin
 from server.cache.settings import CacheSettings
 from server.cache.shelf import Entry, Shelf, worth_copying
 from speculative.sequence import Snapshot

@@ -12,8 +12,9 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from server.cache.budget import MIB, choose_budget
-from server.cache.format import Origin, remove_partial_files
+from server.cache.format import remove_partial_files
 from server.cache.keys import digest
+from server.cache.origin import Origin
 from server.cache.store import PromptCache
 from server.errors import QueueFullError, RequestError
 from server.slots.actions import SlotActions

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from server.cache.format import Origin, read_file, read_head, write_file
+from server.cache.format import read_file, read_head, write_file
+from server.cache.origin import Origin
 from speculative import Vocabulary
 from tests.support.exchanges import CHAT, chat, chat_body, keyed_client, ok, refusal, scripted_server, sdk
 from tests.support.servers import wait_until

@@ -90,7 +90,7 @@ def test_a_file_whose_state_cannot_be_used_is_evaluated_again(hybrid, saved, tmp
     head, snapshot = read_file(saved[0])
     refused = replace(snapshot, state=b"from another llama.cpp") if change == "state" else snapshot
     write_file(tmp_path / "a", head.origin, head.scope, refused)
-    with serve(hybrid, slot_save_path=tmp_path, **({"cache_type_k": "f32"} if change == "setting" else {})) as server:
+    with serve(hybrid, slot_save_path=tmp_path, **({"cache_type_k": "q8_0"} if change == "setting" else {})) as server:
         assert act(server, "restore").json()["n_restored"] == len(head.tokens)
         assert server.service.slots.stats.prompt_tokens == len(head.tokens)
         assert ask(server, "x") == (saved[1], pytest.approx(1, abs=0.05))

@@ -118,7 +118,7 @@ def test_files_of_another_model_setting_or_release_are_passed_over_and_left(mode
     newer.write_bytes(b"FORERUN\0\2" + bytes(100))
     notes.write_text("mine")
     assert ask_once(models / "gemma3.gguf", tmp_path).cached == 0
-    assert ask_once(models / "llama.gguf", tmp_path, cache_type_k="f32").cached == 0
+    assert ask_once(models / "llama.gguf", tmp_path, cache_type_k="q8_0").cached == 0
     assert ask_once(models / "llama.gguf", tmp_path).cached == 99
     assert all(words in caplog.text for words in ("another model", "another KV cache types", "version 2"))
     assert (newer.exists(), notes.exists()) == (True, True)

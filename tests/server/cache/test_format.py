@@ -3,8 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from server.cache.format import CacheFileError, DamagedFileError, Origin, read_file, read_head, write_file
+from server.cache.format import CacheFileError, DamagedFileError, read_file, read_head, write_file
 from server.cache.keys import Scope
+from server.cache.origin import Origin
 from speculative import Checkpoint, Snapshot
 
 # Never write this file again: it stands for the files that users have.
