@@ -102,10 +102,7 @@ def _read_file(path: Path) -> Header:
             types={names[i]: _type_name(_tensor_type(gguf, i)).decode() for i in indexes},
             n_vocab=_array_length(gguf, keys[_TOKENS]) if has_tokens else 0,
             quantised_bytes=sum(_tensor_size(gguf, i) for i in indexes if _is_quantised(_tensor_type(gguf, i))),
-            starts={
-                _tensor_name(gguf, i).decode(errors="replace"): _data_offset(gguf) + _tensor_offset(gguf, i)
-                for i in indexes
-            },
+            starts={names[i]: _data_offset(gguf) + _tensor_offset(gguf, i) for i in indexes},
         )
     finally:
         _close(gguf)
