@@ -26,6 +26,13 @@ class ContextOverflowError(RequestError):
         self.limit = limit
 
 
+class InvalidReplyError(RequestError):
+    """Not a 5xx, which clients and proxies would take for a broken server, and send again unasked."""
+
+    def __init__(self, fault: str, tries: int) -> None:
+        super().__init__(f"{fault}." + f" It had {tries} tries." * (tries > 1), status=422, code="invalid_reply")
+
+
 class QueueFullError(RequestError):
     def __init__(self, limit: int) -> None:
         super().__init__(

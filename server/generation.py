@@ -6,7 +6,7 @@ is back inside llama.cpp.
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -65,6 +65,8 @@ class Generation:
         # What finds the first prompt in the cache.
         self.fingerprint: Fingerprint
         self.on_cancel: Callable[[], None] | None = None
+        # Given each batch, it returns the events that the reader may have.
+        self.review: Callable[[Generation, Batch], Awaitable[Batch]] | None = None
         # False if the reader wants only the whole reply. Then tokens do not wake the event loop at all.
         self.streamed = True
         self._doorbell = doorbell
@@ -77,6 +79,10 @@ class Generation:
     @property
     def prompt_tokens(self) -> int:
         return sum(self.prompt_sizes)
+
+    @property
+    def failed(self) -> bool:
+        return self._error is not None
 
     def push(self, choice: int, events: Sequence[Event]) -> None:
         """From any thread, and never blocks."""
@@ -105,6 +111,8 @@ class Generation:
         """Free the request's slots. Does nothing once it has ended."""
         if self._unfinished:
             self.fail(ClientGoneError())
+            # A review holds the jobs too.
+            self.review = self.review and _withhold
 
     async def next_batch(self) -> Batch:
         """Wait, then take all the events that have come. Empty at the end."""
@@ -114,12 +122,15 @@ class Generation:
             error = self._error
             if self._unread:
                 batch = [self._unread.popleft() for _ in range(len(self._unread))]
+                if self.review and not (batch := await self.review(self, batch)):
+                    continue
                 self._unfinished -= sum(type(event) is Finished for _, event in batch)
                 return batch
             if error is not None:
+                self.review = None
                 raise error
             await self._ready.wait()
-        self.on_cancel = None
+        self.on_cancel = self.review = None
         return []
 
     async def __aiter__(self) -> AsyncIterator[tuple[int, Event]]:
@@ -135,6 +146,10 @@ class Generation:
         on_cancel, self.on_cancel = self.on_cancel, None
         if on_cancel is not None:
             on_cancel()
+
+
+async def _withhold(generation: Generation, batch: Batch) -> Batch:
+    return []
 
 
 class ChoiceListener:

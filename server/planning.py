@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,7 @@ from server.request import Conversation, GenerationRequest
 from speculative import DraftHints, Engine, SamplingParams
 
 _SEEDS = 2**32 - 1
+_RETRY_TEMPERATURE = 0.8
 # Characters: four times the usual token.
 _AMPLE_TOKEN = 16
 
@@ -29,6 +30,8 @@ class Plan:
     # One for each choice.
     decoders: list[ReplyDecoder]
     prompt_only: bool
+    # Given a choice and how many tries it has had: a decoder for one more.
+    decoder: Callable[[int, int], ReplyDecoder]
 
 
 class Planner:
@@ -53,14 +56,19 @@ class Planner:
             raise ContextOverflowError(len(prepared.tokens), self._context)
         wanted = self._settings.n_predict if request.max_tokens is None else request.max_tokens
         max_tokens = room if wanted < 0 else min(wanted, room)
-        decoders = [prepared.decoder(_for_choice(sampling, i), max(max_tokens, 1)) for i in range(request.n)]
+
+        def decoder(choice: int, tries: int) -> ReplyDecoder:
+            varied = _for_choice(_for_retry(sampling) if tries else sampling, choice + tries * request.n)
+            return prepared.decoder(varied, max(max_tokens, 1))
+
+        decoders = [decoder(choice, 0) for choice in range(request.n)]
         hints = DraftHints(
             # As JSON, no salt can be mistaken for the end of another owner's name.
             scope=json.dumps([request.owner, request.cache_salt]),
             prediction=self._prediction(request),
             enabled=request.drafts,
         )
-        return Plan(request, tuple(prepared.tokens), tuple(prepared.boundaries), hints, decoders, max_tokens == 0)
+        return Plan(request, prepared.tokens, prepared.boundaries, hints, decoders, max_tokens == 0, decoder)
 
     def render(self, request: GenerationRequest) -> Prompt:
         self._check(request)
@@ -129,6 +137,19 @@ class Planner:
     def _longest_piece(self) -> int:
         vocabulary = self._vocabulary
         return max(len(vocabulary.piece(token)) for token in range(vocabulary.size))
+
+
+def _for_retry(sampling: SamplingParams) -> SamplingParams:
+    """A greedy model would write the same again. A greedy request stays repeatable, by a fixed seed."""
+    if sampling.temperature >= _RETRY_TEMPERATURE and sampling.top_k != 1:
+        return sampling
+    greedy = sampling.temperature <= 0 or sampling.top_k == 1
+    return replace(
+        sampling,
+        temperature=max(sampling.temperature, _RETRY_TEMPERATURE),
+        top_k=SamplingParams().top_k if sampling.top_k == 1 else sampling.top_k,
+        seed=0 if greedy and sampling.seed is None else sampling.seed,
+    )
 
 
 def _for_choice(sampling: SamplingParams, index: int) -> SamplingParams:

@@ -5,6 +5,10 @@ import time
 from collections.abc import Callable, Sequence
 
 from server.chat import ChatFormat, Prompt, ReplyDecoder
+from server.chat.decoder import Promises
+from server.checks.checker import Checker
+from server.checks.review import Review
+from server.errors import RequestError
 from server.generation import ChoiceListener, Doorbell, Generation, PromptOnlyListener
 from server.limits import check_limit
 from server.metrics import Metrics
@@ -40,6 +44,7 @@ class Service:
         self.metrics = Metrics(engine, self.slots)
         self.threads = PreparingThreads(settings.max_prepare_seconds)
         self._planner = Planner(engine, self.chat, settings)
+        self._checker = Checker(settings.max_check_seconds)
         self._doorbell = Doorbell(loop)
 
     async def start(self, *requests: GenerationRequest) -> Generation:
@@ -52,6 +57,10 @@ class Service:
         # Clients retry a 429. Preparing each try would take the cores from the requests that they wait for.
         self.slots.check_room(choices)
         plans = await self.threads.run(lambda: [self._planner.plan(request) for request in requests])
+        # The prompts of one request share their schemas.
+        promises = plans[0].decoders[0].promises
+        if promises:
+            await self._refuse_uncheckable(promises)
         sizes = [len(plan.tokens) for plan in plans]
         generation = Generation(self._doorbell, sizes, choices, self.settings.max_unread_events)
         pairs = [(plan, decoder) for plan in plans for decoder in plan.decoders]
@@ -61,10 +70,30 @@ class Service:
             for job in jobs:
                 self.slots.cancel(job)
 
+        async def retry(choice: int, tries: int) -> ReplyDecoder:
+            plan, first = pairs[choice]
+            decoder = await self.threads.run(lambda: plan.decoder(plan.decoders.index(first), tries))
+            if not generation.failed:
+                generation.tokens[choice].clear()
+                jobs[choice] = _job(plan, decoder, generation, choice)
+                self.slots.submit([jobs[choice]])
+            return decoder
+
+        if promises:
+            generation.review = Review(self._checker, [decoder for _, decoder in pairs], retry)
         generation.on_cancel = cancel_jobs
         generation.fingerprint = fingerprint(jobs[0])
         self.slots.submit(jobs)
         return generation
+
+    async def _refuse_uncheckable(self, promises: Promises) -> None:
+        subjects = [(f"the tool {name!r}", "tools", schema) for name, schema in promises.calls.items()]
+        if promises.answer is not None:
+            subjects.append(("the response format", "response_format", promises.answer))
+        faults = await self._checker.schema_faults([schema for _, _, schema in subjects])
+        for (subject, param, _), fault in zip(subjects, faults, strict=True):
+            if fault:
+                raise RequestError(f"Cannot check replies against the schema of {subject}: {fault}.", param=param)
 
     async def render(self, request: GenerationRequest) -> Prompt:
         """The prompt that `start` would evaluate, whether or not it fits."""
@@ -81,6 +110,7 @@ class Service:
         """Give open requests `timeout` seconds, save the cache and free the model."""
         await asyncio.to_thread(self.slots.stop, timeout)
         await self.threads.close()
+        await self._checker.close()
         # A thread that is still tokenising reads the model's memory.
         if not self.threads.busy:
             self.engine.close()

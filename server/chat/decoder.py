@@ -1,8 +1,9 @@
 """Picks a reply's tokens and turns them into events, one token at a time."""
 
 import codecs
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from server.chat.logprobs import token_logprob
 from server.chat.splitter import Part, ReplyShape, Splitter, Turning
@@ -11,6 +12,20 @@ from server.chat.stops import StopFilter
 from server.events import CallEnd, Event, Finished, FinishReason, Reasoning, ReplyEvent, Text, Usage
 from speculative import Sampler, Vocabulary
 from speculative.decoder import Logits
+
+
+@dataclass(frozen=True)
+class Promises:
+    """The schemas that a finished reply is checked against."""
+
+    answer: Mapping[str, Any] | None = None
+    # The start of the answer, if the prompt holds it.
+    prefill: str = ""
+    # Of each strict tool, by its name.
+    calls: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return self.answer is not None or bool(self.calls)
 
 
 @dataclass(frozen=True)
@@ -29,6 +44,7 @@ class ReplyPlan:
     # Where thoughts go.
     as_reasoning: bool = True
     as_text: bool = False
+    promises: Promises = field(default_factory=Promises)
 
 
 class ReplyDecoder:
@@ -36,6 +52,8 @@ class ReplyDecoder:
 
     def __init__(self, plan: ReplyPlan, sampler: Sampler, max_tokens: int | None) -> None:
         self._plan = plan
+        self.promises = plan.promises
+        self._answer = [plan.promises.prefill]
         self._sampler = sampler
         self._remaining = max_tokens
         self._end_tokens = plan.vocabulary.end_tokens
@@ -49,6 +67,11 @@ class ReplyDecoder:
         self._events: list[ReplyEvent] = []
         self._undrained: list[list[ReplyEvent]] = []
         self._read("")
+
+    @property
+    def answer(self) -> str:
+        """The text so far, with its prefill, and without the thoughts that may be shown in it."""
+        return "".join(self._answer)
 
     def pick(self, logits: Logits) -> int:
         token = self._steering.in_place_of(self._sampler.sample(logits, self._steering.mask()))
@@ -111,8 +134,8 @@ class ReplyDecoder:
             if self._stops.matched:
                 return
             if isinstance(part, Text):
-                if not off_grammar and (text := self._stops.feed(part.text)):
-                    self._events.append(Text(text))
+                if not off_grammar:
+                    self._say(self._stops.feed(part.text))
             elif isinstance(part, Reasoning):
                 self._events += [part] * self._plan.as_reasoning + [Text(part.text)] * self._plan.as_text
             elif isinstance(part, Turning):
@@ -130,5 +153,9 @@ class ReplyDecoder:
             self._events.append(Text(thinking.open if opening else thinking.close))
 
     def _release_text(self) -> None:
-        if held := self._stops.flush():
-            self._events.append(Text(held))
+        self._say(self._stops.flush())
+
+    def _say(self, text: str) -> None:
+        if text:
+            self._events.append(Text(text))
+            self._answer.append(text)

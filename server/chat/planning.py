@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from server.chat.decoder import ReplyPlan
+from server.chat.decoder import Promises, ReplyPlan
 from server.chat.dialects import GENERIC, Dialect, Thinking
 from server.chat.grammars.cache import Grammars
 from server.chat.grammars.reply import ReplyRules
@@ -59,6 +59,25 @@ class Planner:
             stopping=hidden & in_stops,
             as_reasoning=thoughts != "none",
             as_text=thoughts in ("none", "deepseek-legacy"),
+            promises=self._promises(request, constraints),
+        )
+
+    def _promises(self, request: GenerationRequest, constraints: Constraints) -> Promises:
+        tools = _callable_tools(request.input) if isinstance(request.input, Conversation) else ()
+        form, grammar = request.output_format, constraints.grammar
+        # Unparsed, an answer cannot be told from the calls or the thought that may stand in its text.
+        if self._settings.skip_chat_parsing and (
+            tools
+            or not grammar
+            or (constraints.empty_thought and grammar.copy().accept_text(constraints.empty_thought))
+        ):
+            return Promises()
+        # A prefill that the grammar refuses is only a preamble: the answer then starts afresh.
+        continued = constraints.prefill and grammar and grammar.copy().accept_text(constraints.prefill)
+        return Promises(
+            answer=form.schema if form else None,
+            prefill=constraints.prefill if continued else "",
+            calls={tool.name: tool.parameters for tool in tools if tool.strict},
         )
 
     def _for_chat(
