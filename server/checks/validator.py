@@ -75,7 +75,10 @@ def _compile(schema: Any) -> jsonschema_rs.Validator:
     drafts = _DRAFTS[1:] if "2019-09" in str(schema.get("$schema")) else _DRAFTS
     for keywords, draft in product((None, _LOOSE), drafts):
         try:
-            return draft(standard, formats=_FORMATS, validate_formats=True, offline=True, keywords=keywords)
+            validator: jsonschema_rs.Validator = draft(
+                standard, formats=_FORMATS, validate_formats=True, offline=True, keywords=keywords
+            )
+            return validator
         except (ValueError, jsonschema_rs.ReferencingError) as error:
             errors.append(error)
     raise errors[0]
