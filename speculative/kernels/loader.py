@@ -74,7 +74,8 @@ def install(ggml: CDLL, bindings: str) -> Installed:
         return Installed("this CPU lacks AVX2")
     registry = _call(ggml, "ggml_backend_cpu_reg", c_void_p)
     device = _call(ggml, "ggml_backend_reg_dev_get", c_void_p, c_void_p(registry), c_size_t(0))
-    addresses = [*(ctypes.cast(ggml[name], c_void_p) for name in _FUNCTIONS), device]
+    plain = _call(ggml, "ggml_backend_cpu_buffer_type", c_void_p)
+    addresses = [*(ctypes.cast(ggml[name], c_void_p) for name in _FUNCTIONS), device, plain]
     hook.forerun_install((c_void_p * len(addresses))(*addresses))
     return Installed("", hook, {name: _call(CDLL(str(_path(name))), "forerun_kernels", c_void_p) for name in names})
 

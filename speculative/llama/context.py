@@ -28,7 +28,7 @@ class Context:
         if head_of:
             params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
             params.ctx_other = head_of._handle
-        with collected_errors() as errors:
+        with collected_errors() as errors, installed_kernels().computing(model.kernels):
             handle = llama_cpp.llama_init_from_model(model.handle, params)
         if not handle:
             raise LoadError(f"Cannot make a context for {model.path.name}: {first_cause(errors)}")

@@ -7,14 +7,14 @@
 #include <cmath>
 
 #include "attention_tiles.h"
-#include "cells.h"
+#include "readers.h"
 
 namespace forerun {
 
 class Attention {
     // Queries that go through the cells together, and the scores that a thread may keep for them.
     static constexpr int64_t MOST_ROWS = 96, FEWEST_ROWS = 12, MOST_SCORES = 4 << 20;
-    static constexpr intptr_t VECTORS = CELL_BLOCK / LANES;
+    static constexpr intptr_t VECTORS = STRETCH / LANES;
     // A weight of one, as an integer.
     static constexpr float WHOLE = 0x1p30F;
 
@@ -46,8 +46,9 @@ public:
           seen_(columns_, thread, threads, scratch),
           queries_(scratch.take_own<float>(most_rows_ * key_width_, thread, threads)),
           outputs_(scratch.take_own<float>(most_rows_ * value_width_, thread, threads)),
-          scores_(scratch.take_own<float>(most_rows_ * (columns_ + CELL_BLOCK), thread, threads)),
-          staged_(scratch.take_own<float>(CELL_BLOCK * (std::max(key_width_, value_width_) + 16), thread, threads)) {}
+          scores_(scratch.take_own<float>(most_rows_ * (columns_ + STRETCH), thread, threads)),
+          staged_(scratch.take_own<float>(STRETCH * (std::max(key_width_, value_width_) + StagedReader::PADDING),
+                                          thread, threads)) {}
 
     void run(const Team& team) {
         const int64_t streams = q_.ne[3], heads = op_.src[1]->ne[2], queries = q_.ne[1] * share_;
@@ -109,78 +110,80 @@ private:
             const float sink = op_.src[4] ? op_.src[4]->row<float>(0)[head] : -INFINITY;
             rows_[row] = {all(sink), Longs{}, mask.of(token), op_.row<float>(head, token, group.stream), sink};
         }
-        for (int64_t cell = 0; cell < seen_.count; cell += CELL_BLOCK) {
-            for (int head = 0; head < heads; head++)
-                score(keys, cell, first_head + head, head * group.count, group.count, rows);
-        }
+        through_cells(keys, first_head, heads, group.count, [&](const Stretch& cells, int row, auto reader) {
+            score(cells, reader, row, group.count, rows);
+        });
         for (int row = 0; row < rows; row++) settle_top(rows_[row]);
         std::fill_n(outputs_, rows * value_width_, 0.F);
-        for (int64_t cell = 0; cell < seen_.count; cell += CELL_BLOCK) {
-            for (int head = 0; head < heads; head++)
-                gather(values, cell, first_head + head, head * group.count, group.count, rows);
-        }
+        through_cells(values, first_head, heads, group.count, [&](const Stretch& cells, int row, auto reader) {
+            gather(cells, reader, row, group.count, rows);
+        });
         bool finite = true;
         for (int row = 0; row < rows; row++) finite &= finish(row);
         return finite;
     }
 
-    // Reads cells as floats, and asks for those of the next block.
-    INLINE void stage(const Cache& cache, int64_t first, int count, int64_t head, intptr_t stride) const {
-        for (int i = 0; i < count; i++) {
-            if (first + i + CELL_BLOCK < seen_.count) cache.ask_for(seen_.cells[first + i + CELL_BLOCK].index, head);
-            cache.read(seen_.cells[std::min(first + i, seen_.count - 1)].index, head, staged_ + i * stride);
+    // Calls `visit(stretch, first row, reader)` for each stretch of cells and each head.
+    void through_cells(const Cache& cache, int64_t first_head, int heads, int queries, auto visit) const {
+        Lookahead ahead(cache, seen_, first_head, heads);
+        for (int64_t first = 0; first < seen_.count; first += STRETCH) {
+            const Stretch cells(cache, seen_, first);
+            for (int head = 0; head < heads; head++) {
+                const char* data = cache.at(0, first_head + head);
+                if (cache.type == Type::F16 && queries <= 2 * QUERY_TILE) {
+                    visit(cells, head * queries, DirectReader{cache, data, cells.offsets, ahead});
+                } else {
+                    visit(cells, head * queries, StagedReader{cache, data, cells.offsets, ahead, staged_});
+                }
+            }
         }
     }
 
-    void score(const Cache& keys, int64_t first_cell, int64_t head, int first_row, int count, int rows) {
-        float* scores = scores_ + first_cell * rows + first_row * CELL_BLOCK;
+    void score(const Stretch& cells, auto reader, int first_row, int count, int rows) {
+        float* scores = scores_ + cells.first * rows + first_row * STRETCH;
         Row* own = rows_ + first_row;
-        for (int i = 0; i < CELL_BLOCK; i += 4) {
-            stage(keys, first_cell + i, 4, head, key_width_);
-            score_four(queries_ + first_row * key_width_, count, staged_, key_width_, scores + i);
+        for (int i = 0; i < STRETCH; i += 4) {
+            score_four(queries_ + first_row * key_width_, count, reader.open(i, 4), key_width_, scores + i);
         }
-        for (intptr_t i = 0; cap_ != 0 && i < count * CELL_BLOCK; i += LANES) {
+        for (intptr_t i = 0; cap_ != 0 && i < count * STRETCH; i += LANES) {
             store(scores + i, cap_ * hyperbolic_tangent(load<Floats>(scores + i)));
         }
-        for (int i = 0; i < CELL_BLOCK; i++) {
-            const bool padding = first_cell + i >= seen_.count;
-            const int32_t column = padding ? 0 : seen_.cells[first_cell + i].column;
-            for (int row = 0; column != Cell::UNMASKED && row < count; row++) {
-                const uint16_t bias = padding ? Mask::HIDDEN : own[row].mask[column];
-                float& score = scores[row * CELL_BLOCK + i];
+        for (uint32_t left = cells.masked; left; left &= left - 1) {
+            const int i = std::countr_zero(left);
+            for (int row = 0; row < count; row++) {
+                const uint16_t bias =
+                    i < cells.count ? own[row].mask[seen_.cells[cells.first + i].column] : Mask::HIDDEN;
+                float& score = scores[row * STRETCH + i];
                 score = bias == Mask::HIDDEN ? -INFINITY : score + _cvtsh_ss(bias);
             }
         }
         for (int row = 0; row < count; row++) {
             UNROLLED_FOR (intptr_t v = 0; v < VECTORS; v++) {
-                own[row].top = max(load<Floats>(scores + row * CELL_BLOCK + v * LANES), own[row].top);
+                own[row].top = max(load<Floats>(scores + row * STRETCH + v * LANES), own[row].top);
             }
         }
     }
 
-    void gather(const Cache& values, int64_t first_cell, int64_t head, int first_row, int count, int rows) {
-        float* weights = scores_ + first_cell * rows + first_row * CELL_BLOCK;
+    void gather(const Stretch& cells, auto reader, int first_row, int count, int rows) {
+        float* weights = scores_ + cells.first * rows + first_row * STRETCH;
         for (int row = 0; row < count; row++) {
             Row& own = rows_[first_row + row];
             UNROLLED_FOR (intptr_t v = 0; v < VECTORS; v++) {
-                float* at = weights + row * CELL_BLOCK + v * LANES;
+                float* at = weights + row * STRETCH + v * LANES;
                 const Floats weight = exponential(load<Floats>(at) - own.top);
                 store(at, weight);
                 const auto fixed = Longs(nearest(weight * WHOLE));
                 own.total += (fixed & UINT32_MAX) + (fixed >> 32);
             }
         }
-        // The padding spreads a column of values over the cache's sets.
-        const intptr_t stride = value_width_ + 16;
-        const int cells = static_cast<int>(std::min(CELL_BLOCK, seen_.count - first_cell));
-        stage(values, first_cell, cells, head, stride);
+        const auto values = reader.open(0, cells.count);
         float* outputs = outputs_ + first_row * value_width_;
         intptr_t i = 0;
         for (; i + intptr_t{4} * LANES <= value_width_; i += intptr_t{4} * LANES) {
-            add_values<4>(weights, count, staged_ + i, stride, cells, outputs + i, value_width_);
+            add_values<4>(weights, count, values, cells.count, i, outputs, value_width_);
         }
         for (; i < value_width_; i += LANES)
-            add_values<1>(weights, count, staged_ + i, stride, cells, outputs + i, value_width_);
+            add_values<1>(weights, count, values, cells.count, i, outputs, value_width_);
     }
 
     bool finish(int row) const {

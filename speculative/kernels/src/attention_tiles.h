@@ -1,17 +1,15 @@
-// Attention's two products, on floats in the first-level cache. A query's arithmetic is the same in every size of tile.
+// Attention's two products. A query's arithmetic is the same in every size of tile, and with either reader.
 #pragma once
 
-#include "vectors.h"
+#include "readers.h"
 
 namespace forerun {
 
-// Cells that are read at a time. A query's scores for them lie side by side.
-constexpr intptr_t CELL_BLOCK = 32;
 // Each query of a tile takes four registers for sums, and one for itself.
 constexpr int QUERY_TILE = (REGISTERS - 1) / 5;
 
 // The dot product of each query with each of four keys.
-INLINE void score_four(const float* queries, int count, const float* keys, intptr_t width, float* scores) {
+INLINE void score_four(const float* queries, int count, auto keys, intptr_t width, float* scores) {
     in_tiles<QUERY_TILE>(count, [&]<int SIZE>(intptr_t first) INLINE_LAMBDA {
         const float* query = queries + first * width;
         Floats sums[SIZE][4]{};
@@ -20,20 +18,21 @@ INLINE void score_four(const float* queries, int count, const float* keys, intpt
             Floats own[SIZE];
             UNROLLED_FOR (int q = 0; q < SIZE; q++) own[q] = load<Floats>(query + q * width + i);
             UNROLLED_FOR (int k = 0; k < 4; k++) {
-                const Floats key = in_register(load<Floats>(keys + k * width + i));
+                const Floats key = in_register(keys(k, i));
                 UNROLLED_FOR (int q = 0; q < SIZE; q++) sums[q][k] = fma(own[q], key, sums[q][k]);
             }
         } while ((i += LANES) < width);
-        UNROLLED_FOR (int q = 0; q < SIZE; q++) store(scores + (first + q) * CELL_BLOCK, sum_each(sums[q]));
+        UNROLLED_FOR (int q = 0; q < SIZE; q++) store(scores + (first + q) * STRETCH, sum_each(sums[q]));
     });
 }
 
-// Adds VECTORS vectors of each of `cells` values, one after another, to each query's output, by that query's weights.
+// Adds VECTORS vectors from `offset` on of each of `cells` values, in their order, to each query's output, by that
+// query's weights.
 template <int VECTORS>
-INLINE void add_values(const float* weights, int count, const float* values, intptr_t stride, int cells, float* outputs,
+INLINE void add_values(const float* weights, int count, auto values, int cells, intptr_t offset, float* outputs,
                        intptr_t width) {
     in_tiles<QUERY_TILE>(count, [&]<int SIZE>(intptr_t first) INLINE_LAMBDA {
-        float* output = outputs + first * width;
+        float* output = outputs + first * width + offset;
         Floats sums[SIZE][VECTORS];
         UNROLLED_FOR (int q = 0; q < SIZE; q++) {
             UNROLLED_FOR (intptr_t v = 0; v < VECTORS; v++) sums[q][v] = load<Floats>(output + q * width + v * LANES);
@@ -41,9 +40,9 @@ INLINE void add_values(const float* weights, int count, const float* values, int
         intptr_t cell = 0;
         do {
             Floats own[SIZE];
-            UNROLLED_FOR (int q = 0; q < SIZE; q++) own[q] = all(weights[(first + q) * CELL_BLOCK + cell]);
+            UNROLLED_FOR (int q = 0; q < SIZE; q++) own[q] = all(weights[(first + q) * STRETCH + cell]);
             UNROLLED_FOR (intptr_t v = 0; v < VECTORS; v++) {
-                const Floats value = in_register(load<Floats>(values + cell * stride + v * LANES));
+                const Floats value = in_register(values(cell, offset + v * LANES));
                 UNROLLED_FOR (int q = 0; q < SIZE; q++) sums[q][v] = fma(own[q], value, sums[q][v]);
             }
         } while (++cell < cells);

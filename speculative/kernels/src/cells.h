@@ -36,8 +36,7 @@ struct Cache {
 
     const char* at(int64_t cell, int64_t head) const { return data + cell * cell_stride + head * head_stride; }
 
-    INLINE void read(int64_t cell, int64_t head, float* out) const {
-        const char* in = at(cell, head);
+    INLINE void read(const char* in, float* out) const {
         if (type == Type::F16) {
             for (intptr_t i = 0; i < width; i += 16) {
                 UNROLLED_FOR (intptr_t j = i; j < i + 16; j += LANES)
@@ -52,10 +51,6 @@ struct Cache {
                     store(out + i + j, to_floats(signed_bytes(in + 2 + j)) * scale);
             }
         }
-    }
-
-    INLINE void ask_for(int64_t cell, int64_t head) const {
-        for (size_t i = 0; i < head_bytes; i += CACHE_LINE) prefetch<2>(at(cell, head) + i);
     }
 
     int compare(int64_t a, int64_t b) const {

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "interface.h"
@@ -19,6 +20,7 @@ struct Ggml {
     Buffer* (*buffer_init)(BufferType*, BufferMethods, void* context, size_t size);
     PoolFunctions pool;
     void* cpu_device;
+    BufferType* plain_buffer_type;
 };
 
 enum class Packing : int { NONE, FROM_COPY, FROM_MAPPED_FILE };
@@ -27,6 +29,7 @@ constexpr size_t HUGE_PAGE = size_t{2} << 20;
 
 Ggml ggml;
 BufferType buffer_type;
+decltype(BufferType::alloc_buffer) ggml_alloc_plain_buffer;
 thread_local const Kernels* selected = nullptr;
 thread_local Packing packing = Packing::NONE;
 
@@ -37,12 +40,12 @@ struct Allocation {
 
 const Allocation& allocation_of(const Buffer* buffer) { return *static_cast<Allocation*>(buffer->context); }
 
-// llama.cpp keeps the whole file mapped, so without this a packed weight would be resident twice.
-void release_pages(const void* data, size_t size) {
+// For the whole pages of a range.
+void advise(const void* data, size_t size, int advice) {
     const auto page = static_cast<size_t>(getpagesize());
     const size_t skipped = -reinterpret_cast<uintptr_t>(data) % page;
     if (size < skipped + page) return;
-    madvise(const_cast<char*>(static_cast<const char*>(data)) + skipped, (size - skipped) / page * page, MADV_DONTNEED);
+    madvise(const_cast<char*>(static_cast<const char*>(data)) + skipped, (size - skipped) / page * page, advice);
 }
 
 // llama.cpp sets each weight whole, once.
@@ -52,7 +55,8 @@ void set_tensor(const Buffer* buffer, Tensor* weight, const void* data, size_t o
     } else {
         std::memcpy(weight->row(0) + offset, data, size);
     }
-    if (packing == Packing::FROM_MAPPED_FILE) release_pages(data, size);
+    // llama.cpp keeps the whole file mapped, so without this a packed weight would be resident twice.
+    if (packing == Packing::FROM_MAPPED_FILE) advise(data, size, MADV_DONTNEED);
 }
 
 void* get_base(const Buffer* buffer) {
@@ -71,6 +75,13 @@ Buffer* alloc_buffer(BufferType* type, size_t size) {
     madvise(mapping, size + HUGE_PAGE, MADV_HUGEPAGE);
     const BufferMethods methods{free_buffer, get_base, nullptr, nullptr, set_tensor, {}};
     return ggml.buffer_init(type, methods, new Allocation{selected, mapping}, size);
+}
+
+// Attention jumps from cell to cell, which on small pages is a third slower. The KV cache is in a plain buffer.
+Buffer* alloc_plain_buffer(BufferType* type, size_t size) {
+    Buffer* buffer = ggml_alloc_plain_buffer(type, size);
+    if (buffer && selected) advise(buffer->iface.get_base(buffer), size, MADV_HUGEPAGE);
+    return buffer;
 }
 
 // A few architectures also look rows up in a matrix, or reshape it. Such a weight goes back to the file's layout.
@@ -149,6 +160,7 @@ FORERUN_EXPORT void forerun_install(const void* functions) {
     buffer_type.get_alignment = [](BufferType*) { return size_t{64}; };
     buffer_type.device = ggml.cpu_device;
     buffer_type.context = static_cast<ExtraBufferType*>(&hook);
+    ggml_alloc_plain_buffer = std::exchange(ggml.plain_buffer_type->alloc_buffer, alloc_plain_buffer);
     std::vector<BufferType*>& types = ggml.extra_buffer_types();
     types.insert(types.begin(), &buffer_type);
 }
