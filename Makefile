@@ -59,10 +59,11 @@ soak fuzz:
 	$(INSTALL) test $(EXTRAS)
 	$(PYTEST) --capture=no tests/slow/$@
 
-bench: ## Compare with llama-server; LLAMA_SERVER=path is needed, BENCH_ARGS="..." are further flags
+bench: ## Compare with llama-server; LLAMA_SERVER=path is needed, IK_SERVER=path is optional, BENCH_ARGS="..." are further flags
 	$(if $(LLAMA_SERVER),,$(error Name the binary to compare with: make bench LLAMA_SERVER=/path/to/llama-server))
 	$(INSTALL)
-	$(BIN)/forerun bench http --llama-server "$(LLAMA_SERVER)" --output bench-results.json --chart docs/benchmark.svg $(BENCH_ARGS)
+	$(BIN)/forerun bench http --llama-server "$(LLAMA_SERVER)" $(if $(IK_SERVER),--ik-server "$(IK_SERVER)") \
+		--output bench-results.json --chart docs/benchmark.svg $(BENCH_ARGS)
 
 bench-kernels: ## Time each of our kernels beside ggml's
 	$(INSTALL) test

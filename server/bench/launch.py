@@ -7,9 +7,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx
@@ -25,12 +25,13 @@ _START_SECONDS = 900
 @dataclass(frozen=True)
 class Launcher:
     model: Path
-    llama_server: Path | None = None
+    # The binary of each program but our own.
+    programs: Mapping[str, Path] = field(default_factory=dict)
     draft_model: Path | None = None
 
     def command(self, side: StartedSide, port: int, context: int) -> list[str]:
         ours = [sys.executable, "-m", "server.cli.main", "serve"]
-        program = ours if side.program == FORERUN else [str(self.llama_server)]
+        program = ours if side.program == FORERUN else [str(self.programs[side.program])]
         common = ["-m", str(self.model), "--host", _HOST, "--port", str(port), "-c", str(context)]
         # A side's own flags come last, so they win.
         return [*program, *common, *(str(self.draft_model) if flag == DRAFT else flag for flag in side.flags)]

@@ -11,6 +11,8 @@ from server.bench.machine import has_fast_bf16
 
 FORERUN = "forerun"
 LLAMA_SERVER = "llama-server"
+# The llama-server of ik_llama.cpp, a fork with CPU kernels of its own.
+IK_SERVER = "ik-server"
 # Stands for the draft model's path in a side's flags.
 DRAFT = "{draft}"
 
@@ -20,11 +22,16 @@ def _ngram_mod(match: int, least: int, most: int) -> str:
     return f"--spec-type ngram-mod {sizes}"
 
 
-# What makes llama-server generate fastest on this CPU, drafts aside. Forerun chooses the same by itself.
+def _ik_ngram_mod(match: int, least: int, most: int) -> str:
+    return f"--spec-type ngram-mod:n_max={most},n_min={least},ngram_size_n={match}"
+
+
+# What makes llama-server generate fastest on this CPU, drafts aside.
 _CACHE = "bf16" if has_fast_bf16() else "f16"
 _TUNING = f"-fa off -ctk {_CACHE} -ctv {_CACHE}"
 _TUNED = f"{LLAMA_SERVER} {_TUNING}"
 _USUAL = "-fa on -ctk f16 -ctv f16"
+_IK = f"{IK_SERVER} --jinja -rtr"
 
 PRESETS = {
     FORERUN: FORERUN,
@@ -38,12 +45,18 @@ PRESETS = {
     # A cache for each slot, so that a client does not attend over the others' cells.
     "split": f"{_TUNED} -np 4",
     "ngram-split": f"{_TUNED} -np 4 {_ngram_mod(4, 3, 3)}",
+    "ik": _IK,
+    "ik-ngram-short": f"{_IK} {_ik_ngram_mod(4, 3, 7)}",
+    "ik-ngram-long": f"{_IK} {_ik_ngram_mod(8, 3, 15)}",
+    "ik-split": f"{_IK} -np 4",
+    "ik-ngram-split": f"{_IK} -np 4 {_ik_ngram_mod(4, 3, 7)}",
     # With equal settings, what the server itself costs: `plain` beside `no-drafts`, and `plain-fa` beside `fa`.
-    "plain": f"{FORERUN} --spec-type none {_TUNING}",
-    "plain-fa": f"{FORERUN} --spec-type none {_USUAL}",
+    "plain": f"{FORERUN} --spec-type none --cpu-kernels ggml {_TUNING}",
+    "plain-fa": f"{FORERUN} --spec-type none --cpu-kernels ggml {_USUAL}",
     "fa": f"{LLAMA_SERVER} {_USUAL}",
 }
 DEFAULT_SIDES = (FORERUN, LLAMA_SERVER, "no-drafts", "ngram-short", "ngram-split", "draft-model")
+DEFAULT_IK_SIDES = ("ik", "ik-ngram-short", "ik-ngram-split")
 
 
 @dataclass(frozen=True)

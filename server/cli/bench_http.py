@@ -34,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="forerun bench http",
         description="Time OpenAI-compatible servers side by side. Speed-ups are the first side's over each other's.",
-        epilog="presets:\n" + "\n".join(f"  {name:<14}{flags}" for name, flags in known.PRESETS.items()),
+        epilog="presets:\n" + "\n".join(f"  {name:<16}{flags}" for name, flags in known.PRESETS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
@@ -45,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("servers to start").add_argument
     add("--llama-server", metavar="PATH", help=f"the binary. Alone, it implies --side {','.join(known.DEFAULT_SIDES)}")
+    add("--ik-server", metavar="PATH", help=f"ik_llama.cpp's. Alone, it implies {','.join(known.DEFAULT_IK_SIDES)}")
     add("--side", action="append", default=[], help="presets with commas between, or 'NAME=PRESET FLAGS'; repeatable")
     add("--flags", default="", help="flags for every side, such as '-t 8 -ngl 99'")
     add("-m", "--model", type=user_path, metavar="GGUF")
@@ -118,11 +119,8 @@ async def _measure(plan: Sequence[Stage], setup: Setup, results: Results, output
 
 
 def _sides(arguments: argparse.Namespace) -> list[known.Side]:
-    definitions = arguments.side or (known.DEFAULT_SIDES if arguments.llama_server and not arguments.urls else ())
-    if arguments.llama_server and not definitions:
-        definitions = [known.LLAMA_SERVER]
-    started = [side for text in definitions for side in known.parse_sides(text)]
-    if definitions is known.DEFAULT_SIDES and _draft_model(arguments) is None:
+    started = [side for text in arguments.side or _implied_sides(arguments) for side in known.parse_sides(text)]
+    if not arguments.side and _draft_model(arguments) is None:
         started = [side for side in started if known.DRAFT not in side.flags]
     shared = known.split_flags(arguments.flags)
     sides: list[known.Side] = [known.parse_url(url) for url in arguments.urls]
@@ -135,6 +133,22 @@ def _sides(arguments: argparse.Namespace) -> list[known.Side]:
     return sides
 
 
+def _implied_sides(arguments: argparse.Namespace) -> list[str]:
+    """Beside running servers, each binary at its defaults. Without them, Forerun and each binary's usual presets."""
+    if arguments.urls:
+        return [known.LLAMA_SERVER] * bool(arguments.llama_server) + ["ik"] * bool(arguments.ik_server)
+    ik_sides = known.DEFAULT_IK_SIDES if arguments.ik_server else ()
+    return [*(known.DEFAULT_SIDES if arguments.llama_server else [known.FORERUN] * bool(ik_sides)), *ik_sides]
+
+
+def _binary(program: str, given: str | None) -> Path:
+    if not given:
+        raise UsageError(f"these sides need --{program} PATH")
+    if not (binary := shutil.which(user_path(given).absolute()) or shutil.which(given)):
+        raise UsageError(f"--{program}: {given} is not a program")
+    return Path(binary)
+
+
 def _draft_model(arguments: argparse.Namespace) -> Path | str | None:
     """The default one shares a vocabulary with the default model only."""
     is_default_target = not arguments.model and arguments.hf_repo == DEFAULT_MODEL
@@ -142,19 +156,15 @@ def _draft_model(arguments: argparse.Namespace) -> Path | str | None:
 
 
 def _launcher(sides: Sequence[known.StartedSide], arguments: argparse.Namespace) -> Launcher:
-    binary = draft = None
-    if any(side.program == known.LLAMA_SERVER for side in sides):
-        if not arguments.llama_server:
-            raise UsageError("these sides need --llama-server PATH")
-        binary = shutil.which(user_path(arguments.llama_server).absolute()) or shutil.which(arguments.llama_server)
-        if not binary:
-            raise UsageError(f"--llama-server: {arguments.llama_server} is not a program")
+    given = {known.LLAMA_SERVER: arguments.llama_server, known.IK_SERVER: arguments.ik_server}
+    programs = {side.program: _binary(side.program, given[side.program]) for side in sides if side.program in given}
+    draft = None
     if any(known.DRAFT in side.flags for side in sides):
         if (source := _draft_model(arguments)) is None:
             raise UsageError("these sides need a draft model for this model: give -md GGUF")
         draft = local_model(source) if isinstance(source, Path) else pull(source)
     model = local_model(arguments.model) if arguments.model else pull(arguments.hf_repo)
-    return Launcher(model, Path(binary) if binary else None, draft)
+    return Launcher(model, programs, draft)
 
 
 def _decks(arguments: argparse.Namespace) -> Decks:

@@ -125,7 +125,9 @@ def test_an_interrupted_run_leaves_no_server(models, how):
 
 def test_a_side_is_a_preset_with_further_flags(tmp_path):
     (side,) = parse_sides("long drafts = draft-model --spec-draft-n-max 7 --alias 'a, b'")
-    command = Launcher(tmp_path / "my model", tmp_path / "peer", tmp_path / "draft").command(side, 1, 4096)
+    command = Launcher(tmp_path / "my model", {"llama-server": tmp_path / "peer"}, tmp_path / "draft").command(
+        side, 1, 4096
+    )
     assert side.name == "long drafts"
     assert command[:3] == [str(tmp_path / "peer"), "-m", str(tmp_path / "my model")]
     assert command[command.index("-md") + 1] == str(tmp_path / "draft")
