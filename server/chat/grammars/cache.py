@@ -45,7 +45,7 @@ class Grammars:
                 gbnf,
                 rules.dialect.name,
                 rules.parallel,
-                bool(rules.thinking),
+                rules.thinking and rules.thinking.open,
             )
             source = valid_text(json.dumps(described, ensure_ascii=False, default=dict)).encode()
             if len(source) > self._settings.max_grammar_bytes:
