@@ -1,12 +1,15 @@
 """One model's way of writing conversations: the package's entry point."""
 
 import logging
+import re
 from dataclasses import dataclass
 
+from server.chat.arguments.syntax import to_json
 from server.chat.decoder import ReplyDecoder, ReplyPlan
 from server.chat.grammars.schema import check_depth
+from server.chat.opening import Opening
 from server.chat.planning import Planner
-from server.chat.prompt import Opening, Prompt, Prompter
+from server.chat.prompt import Prompt, Prompter
 from server.chat.settings import ChatSettings
 from server.errors import RequestError
 from server.request import Conversation, GenerationRequest
@@ -14,6 +17,8 @@ from speculative import Sampler, SamplingParams, Vocabulary
 from speculative.errors import GrammarError, InputError
 
 logger = logging.getLogger(__name__)
+
+_DESCRIBED = re.compile('"description": "[^"]')
 
 
 @dataclass(frozen=True)
@@ -61,10 +66,25 @@ class ChatFormat:
                 raise RequestError(
                     f"Cannot use the schema of the tool {tool.name!r}: {error}.", param="tools"
                 ) from None
-        prompt, opening = self._prompter.prompt(request.input, _scope(request))
+        prompt, opening = self._prompter.prompt(request.input, _scope(request), self._format_instructions(request))
         if not prompt.tokens:
             raise RequestError("The chat template made an empty prompt of these messages.", param="messages")
         return prompt, opening
+
+    def _format_instructions(self, request: GenerationRequest) -> str:
+        """A grammar gives the answer its shape, but only the prompt can tell the model what the fields are for."""
+        schema = request.output_format and request.output_format.schema
+        try:
+            check_depth(schema or {}, self._settings.max_schema_depth)
+        except GrammarError as error:
+            raise RequestError(
+                f"Cannot make a grammar from `response_format`: {error}.", param="response_format"
+            ) from None
+        text = to_json(schema)
+        # One that is too large is about to be refused, and is not worth tokenising.
+        if len(text) > self._settings.max_grammar_bytes or not _DESCRIBED.search(text):
+            return ""
+        return f"Write your answer as JSON that follows this schema:\n{text}"
 
     def _raw_prompt(self, given: str | tuple[int, ...]) -> Prompt:
         """Raw text is the client's own template, so its special tokens count."""

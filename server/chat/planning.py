@@ -8,7 +8,7 @@ from server.chat.dialects import GENERIC, Dialect, Thinking
 from server.chat.grammars.cache import Grammars
 from server.chat.grammars.reply import ReplyRules
 from server.chat.markers import any_of
-from server.chat.prompt import Opening
+from server.chat.opening import Opening
 from server.chat.settings import ChatSettings
 from server.chat.splitter import ReplyShape
 from server.chat.steering import Constraints

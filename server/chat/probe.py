@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -9,6 +10,7 @@ from server.chat.arguments.syntax import from_json
 from server.chat.dialects import DIALECTS, THINKING, Dialect
 from server.chat.grammars.schema import reduce_schema
 from server.chat.splitter import ReplyShape, Splitter
+from server.chat.switches import find_switches
 from server.chat.template import ChatTemplate, TemplateError
 from server.chat.traits import ArgumentForm, Traits, template_messages
 from server.chat.turns import Call, Turn
@@ -46,9 +48,14 @@ def probe(template: ChatTemplate, variables: Mapping[str, Any]) -> tuple[Traits,
             plain = as_parts
         else:
             logger.warning("The chat template does not render a user's message. Give another: --chat-template-file.")
-    plain = _thoughts(_roles(plain))
+    plain = _switches(_roles(_thoughts(plain)))
     generic = _results(plain.having(text_with_calls=True), Turn("assistant", "zqcalling"))
     return (_native_tools(plain) or generic).traits, generic.traits
+
+
+def render_tool(template: ChatTemplate, variables: Mapping[str, Any], traits: Traits, tool: Mapping[str, Any]) -> str:
+    """A short prompt that offers the tool. Empty if the template fails on it."""
+    return _Probe(template, variables, traits).given(tools=[deepcopy(tool)]).render([_USER])
 
 
 class _Probe:
@@ -115,10 +122,25 @@ def _thoughts(probe: _Probe) -> _Probe:
         if any(sample.having(reasoning_key=key).shows(turns, "zqthought") for turns in conversations)
     )
     known = probe.template.source + sample.render([_USER, thoughtful]) + probe.render([_USER])
-    thinking = next(
-        (each for each in THINKING if each.open in known or (each.close in known and not each.resume)), None
+    found = [each for each in THINKING if each.open in known or (each.close in known and not each.resume)]
+    probe = probe.having(
+        reasoning_key=next(keys, None),
+        thinks=bool(found),
+        thinking=found[0] if found else Traits.thinking,
+        other_thinking=tuple(found[1:]),
     )
-    return probe.having(reasoning_key=next(keys, None), thinks=bool(thinking), thinking=thinking or Traits.thinking)
+    needy, exchange = probe.having(needs_reasoning=True), (_USER, _ANSWER, _USER_AGAIN)
+    return needy if needy.shows_all(*exchange) and not probe.shows_all(*exchange) else probe
+
+
+def _switches(probe: _Probe) -> _Probe:
+    def render(**variables: Any) -> str:
+        return probe.given(**{"enable_thinking": True, **variables}).render([_USER])
+
+    def with_system(text: str) -> str:
+        return probe.render([Turn("system", text), _USER])
+
+    return probe.having(switches=find_switches(probe.template, render, with_system, probe.traits.thinking.efforts))
 
 
 def _native_tools(plain: _Probe) -> _Probe | None:

@@ -49,7 +49,12 @@ class ChatTemplate:
         self.bos = bos
         self._eos = eos
         try:
-            self._template = _Sandbox().from_string(source)
+            sandbox = _Sandbox()
+            tree = sandbox.parse(source)
+            # The variables that it reads, and the strings that it holds.
+            self.names = frozenset(node.name for node in tree.find_all(nodes.Name))
+            self.texts = frozenset(node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str))
+            self._template = sandbox.from_string(tree)
         except TemplateSyntaxError as error:
             raise LoadError(f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}") from None
 

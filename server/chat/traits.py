@@ -2,11 +2,12 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from server.chat.arguments.syntax import to_json
 from server.chat.dialects import GENERIC, THINK, Dialect, Thinking
+from server.chat.switches import Switches
 from server.chat.turns import Call, Turn
 
 # How a template wants a call's arguments. Given an object, some print its values as Python does.
@@ -32,10 +33,15 @@ class Traits:
     header: str = ""
 
     thinking: Thinking = _UNTRAINED
+    # Other tags with which it may open a thought, as at another effort.
+    other_thinking: tuple[Thinking, ...] = ()
+    switches: Switches = field(default_factory=Switches)
     # The template knows of thoughts. Otherwise they are only recognised, if a model writes one anyway.
     thinks: bool = False
     # The key of a message under which the template finds its reasoning. Without one, it goes in the content.
     reasoning_key: str | None = None
+    # An assistant's message must have that key, even with no reasoning.
+    needs_reasoning: bool = False
 
     dialect: Dialect = GENERIC
     lists_tools: bool = False
@@ -51,16 +57,17 @@ class Traits:
 
 def template_messages(turns: Iterable[Turn], traits: Traits) -> list[dict[str, Any]]:
     """Templates ask whether a key is there, so empty ones are left out."""
-    messages = []
+    messages, reasoning_key = [], traits.reasoning_key or "reasoning_content"
     for turn in turns:
         optional = {
-            traits.reasoning_key or "reasoning_content": turn.reasoning,
+            reasoning_key: turn.reasoning,
             "tool_calls": [_call(call, traits) for call in turn.calls],
             "tool_call_id": _id(turn.call_id, traits) if turn.role == "tool" else "",
             "name": turn.name,
         }
         content = [{"type": "text", "text": turn.content}] if traits.content_as_parts else turn.content
-        messages.append({"role": turn.role, "content": content} | {k: v for k, v in optional.items() if v})
+        needed = {reasoning_key: ""} if traits.needs_reasoning and turn.role == "assistant" else {}
+        messages.append({"role": turn.role, "content": content} | needed | {k: v for k, v in optional.items() if v})
     return messages
 
 

@@ -1,13 +1,12 @@
 """Messages on their way to a template: guarded, with their arguments parsed."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from server.chat.arguments.syntax import from_json
 from server.chat.dialects import Thinking
 from server.chat.markers import Guard
-from server.request import Message, Role, Tool
+from server.request import Message, Role
 
 
 @dataclass(frozen=True)
@@ -46,19 +45,6 @@ def read_turn(message: Message, guard: Guard, thinking: Thinking) -> Turn:
         guard.text(message.tool_call_id),
         guard.text(message.name),
     )
-
-
-def describe_tools(tools: Iterable[Tool], guard: Guard) -> list[dict[str, Any]]:
-    """In the shape that templates expect."""
-    functions = (
-        {
-            "name": tool.name,
-            "description": tool.description,
-            "parameters": tool.parameters or {"type": "object", "properties": {}},
-        }
-        for tool in tools
-    )
-    return [{"type": "function", "function": guard.value(function)} for function in functions]
 
 
 def _arguments(text: str, guard: Guard) -> dict[str, Any]:

@@ -30,6 +30,6 @@ THINKING = (
     mistral.MISTRAL_THINKING,
     THINK,
     Thinking("<mm:think>", "</mm:think>"),
-    Thinking("<ifm|think>", "</ifm|think>"),
+    *(Thinking(f"<ifm|{tag}>", f"</ifm|{tag}>") for tag in ("think", "think_fast", "think_faster")),
     Thinking("<|START_THINKING|>", "<|END_THINKING|>"),
 )

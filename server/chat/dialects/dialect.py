@@ -105,6 +105,8 @@ class Thinking:
     headers: Headers | None = None
     # The model was trained on these markers. If not, they are text anywhere but at the start of a reply.
     native: bool = True
+    # The family's levels of effort, where its templates print any word that they are given.
+    efforts: tuple[str, ...] = ()
 
     @cached_property
     def tag(self) -> str:

@@ -49,4 +49,5 @@ HARMONY_THINKING = Thinking(
         body="<|message|>",
         is_thought=_is_thought,
     ),
+    efforts=("low", "medium", "high"),
 )

@@ -74,14 +74,15 @@ def test_a_template_that_never_lists_tools_is_told_of_them_in_its_own_dialect(ch
     assert "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function_name<｜tool▁sep｜>" in text
 
 
-def test_a_template_that_fails_on_a_schema_falls_back_to_the_generic_dialect(chat, caplog):
-    fussy = "{% for t in tools %}{% for p in t.function.parameters.properties.values() %}{{ p.type + '' }}"
+def test_a_template_that_fails_on_a_call_falls_back_to_the_generic_dialect(chat, caplog):
+    fussy = "{% for m in messages %}{% for c in m.tool_calls %}{{ c.function.arguments.text + '' }}"
     fussy += "{% endfor %}{% endfor %}" + TEMPLATES["qwen-xml"]
+    messages = user(), calling(("f", {"other": 1})), result("ok")
 
     with caplog.at_level(logging.WARNING):
-        prepared = chat(chat_template=fussy).prepare(request(tools=[tool({"untyped": {}})], thinking=False))
+        prepared = chat(chat_template=fussy).prepare(request(*messages, tools=[tool({})], thinking=False))
 
-    assert "untyped" in prepared.text
+    assert '{"other": 1}' in prepared.text
     assert "generic dialect" in caplog.text
     assert play(prepared, '<tool_call>[{"name": "f", "arguments": {}}]</tool_call>').calls == [("f", {})]
 
@@ -103,6 +104,44 @@ def test_thoughts_that_a_client_kept_in_the_content_are_reasoning(chat):
     assert chat("hermes").render(request(user(), inline, user())) == chat("hermes").render(
         request(user(), apart, user())
     )
+
+
+@pytest.mark.parametrize(("name", "thinking"), [("hermes", True), ("qwen-xml", True), ("qwen-xml", False)])
+@pytest.mark.parametrize(
+    ("prefill", "script", "reasoning"),
+    [
+        ("<think>\nSure.\n</think>\n\n", "Yes", ""),
+        ("<think>\n\n</think>\n\n", "Yes", ""),
+        ("<think>Sure.</think>So: ", "Yes", ""),
+        ("<think>\nFirst", " this.\n</think>\n\nYes", " this."),
+    ],
+)
+def test_the_reply_goes_on_from_where_a_prefill_with_a_thought_ends(chat, name, thinking, prefill, script, reasoning):
+    prepared = chat(name).prepare(request(user(), Message("assistant", prefill), thinking=thinking))
+
+    reply = play(prepared, script)
+
+    assert prepared.text.endswith("<|im_start|>assistant\n" + prefill)
+    assert prepared.tokens.count(prepared.plan.vocabulary.special_tokens["<think>"]) == 1
+    assert (reply.reasoning, reply.text) == (reasoning, "Yes")
+
+
+def test_a_prefills_reasoning_is_kept_even_with_thinking_off(chat):
+    prompt = chat("qwen-xml").render(request(user(), Message("assistant", "So", "Hm."), thinking=False))
+
+    assert prompt.text.endswith("assistant\n<think>\nHm.\n</think>\n\nSo")
+
+
+def test_a_template_that_demands_reasoning_in_every_answer_gets_an_empty_one(chat):
+    demanding = "{% for m in messages if m.role == 'assistant' %}{{ m.reasoning_content + '' }}{% endfor %}"
+
+    text = (
+        chat(chat_template=demanding + TEMPLATES["hermes"])
+        .render(request(user(), calling(("f", {})), result("ok")))
+        .text
+    )
+
+    assert '<tool_call>\n{"name": "f"' in text
 
 
 def test_without_prefill_a_trailing_assistant_message_is_a_whole_turn(chat):
