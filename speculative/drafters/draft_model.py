@@ -4,7 +4,7 @@ import struct
 from dataclasses import dataclass, field
 
 from speculative.drafters.base import Guess, ModelDrafter
-from speculative.drafters.model_guess import FEED_ROWS, DraftLimits
+from speculative.drafters.model_guess import FEED_ROWS, DraftLimits, unlikely_tokens
 from speculative.errors import EvaluationError, LoadError, MemoryFullError
 from speculative.llama.context import Context
 from speculative.llama.vocabulary import Vocabulary
@@ -126,9 +126,10 @@ class DraftModelDrafter(ModelDrafter):
             self._catch_up(sequence)
         guesses: list[Guess] = []
         tokens = self._own_ids(sequence.tokens[place.held :])
+        unlikely = unlikely_tokens(sequence.tokens, self._shared_size)
         while len(guesses) < min(limit, self.n_max):
             try:
-                (rows,) = self._context.evaluate([Span(seq, place.held + len(place.ahead), tokens, 1)])
+                (rows,) = self._context.evaluate([Span(seq, place.held + len(place.ahead), tokens, 1)], None, unlikely)
             except MemoryFullError:
                 break
             place.held = place.length

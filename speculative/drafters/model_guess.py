@@ -13,6 +13,21 @@ FEED_ROWS = 32
 
 _CANDIDATES = 10
 _CONFIDENCE_CLASSES = 5
+_RECENT, _OUTLIERS = 128, 2
+# The end of a vocabulary, where many keep their special tokens.
+_SPECIAL = 1024
+
+
+def unlikely_tokens(history: list[int], n_vocab: int) -> range:
+    """Ids that a drafter need not consider: those above nearly all of the recent ones.
+
+    The output matrix is most of a drafter's time. Vocabularies list common tokens first, and often a script at a time.
+    """
+    end = n_vocab - _SPECIAL
+    recent = sorted(token for token in history[-_RECENT:] if token < end)
+    start = max(n_vocab // 8, recent[-1 - _OUTLIERS] + 1) if len(recent) > 8 * _OUTLIERS else end
+    # A smaller saving would not pay for the guesses that are lost.
+    return range(start, end) if 2 * (end - start) > n_vocab else range(0)
 
 
 @dataclass(frozen=True)

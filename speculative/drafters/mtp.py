@@ -7,7 +7,7 @@ pass to the next, and travels with every checkpoint. An assistant reads the targ
 import numpy as np
 
 from speculative.drafters.base import Guess, ModelDrafter
-from speculative.drafters.model_guess import FEED_ROWS, DraftLimits
+from speculative.drafters.model_guess import FEED_ROWS, DraftLimits, unlikely_tokens
 from speculative.errors import EvaluationError, LoadError, MemoryFullError
 from speculative.llama.context import Context
 from speculative.llama.model import Model
@@ -43,11 +43,11 @@ class MtpDrafter(ModelDrafter):
             return []
         self._feed(seq)
         guesses: list[Guess] = []
-        token = sequence.tokens[position]
+        token, unlikely = sequence.tokens[position], unlikely_tokens(sequence.tokens, self._head.traits.n_vocab)
         for ahead in range(min(limit, self.n_max)):
             at = position if self._head.shares_cache else position + ahead
             try:
-                (rows,) = self._head.evaluate([Span(seq, at, [token], 1)], hidden)
+                (rows,) = self._head.evaluate([Span(seq, at, [token], 1)], hidden, unlikely)
             except MemoryFullError:
                 break
             if not (guess := self._limits.guess(rows.logits[0])):

@@ -23,6 +23,7 @@ class Kernels:
     # "ggml", or the instruction set of ours.
     name: str
     reason: str
+    beside_device: bool = False
 
     @property
     def ours(self) -> bool:
@@ -40,7 +41,7 @@ def choose_kernels(settings: ModelSettings, machine: Machine, shape: Shape, plac
         if wanted not in usable:
             cause = f"this CPU can run {', '.join(usable)}" if usable else machine.why_no_kernels
             raise LoadError(f"--cpu-kernels {wanted} cannot run: {cause}.")
-        return Kernels(wanted, "Forerun's, as set")
+        return Kernels(wanted, "Forerun's, as set", bool(placement.devices))
     if not usable:
         return Kernels("ggml", f"Forerun's cannot run: {machine.why_no_kernels}")
     if not settings.repack:
@@ -48,7 +49,7 @@ def choose_kernels(settings: ModelSettings, machine: Machine, shape: Shape, plac
     weights = sum(shape.tensors[name] for name, place in placement.tensor_places(shape).items() if place == HOST)
     if weights > _MOST_PACKED * machine.free:
         return Kernels("ggml", f"{weights // MIB} MiB of weights may have to be paged from their file")
-    return Kernels(usable[-1], "Forerun's, the fastest that this CPU has")
+    return Kernels(usable[-1], "Forerun's, the fastest that this CPU has", bool(placement.devices))
 
 
 def why_bits_vary(kernels: Kernels, shape: Shape, placement: Placement, sizes: Sizes) -> str:

@@ -45,19 +45,24 @@ class Installed:
         """Weights that are loaded meanwhile are packed, and if they came from a `mapped` file its pages are let go."""
         return self._selected(kernels, _FROM_MAPPED_FILE if mapped else _FROM_COPY)
 
-    def computing(self, kernels: Kernels) -> AbstractContextManager[None]:
-        return self._selected(kernels, _NO_PACKING)
+    @contextmanager
+    def computing(self, kernels: Kernels, n_vocab: int = 0, unwanted: range = range(0)) -> Iterator[None]:
+        """The logits of the `unwanted` tokens may be left as minus infinity."""
+        with self._selected(kernels, _NO_PACKING):
+            if self.hook and unwanted and kernels.ours:
+                self.hook.forerun_skip_logits(n_vocab, unwanted.start, unwanted.stop)
+            yield
 
     @contextmanager
     def _selected(self, kernels: Kernels, packing: int) -> Iterator[None]:
         if not self.hook or not kernels.ours:
             yield
             return
-        self.hook.forerun_select(c_void_p(self.tables[kernels.name]), packing)
+        self.hook.forerun_select(c_void_p(self.tables[kernels.name]), packing, kernels.beside_device)
         try:
             yield
         finally:
-            self.hook.forerun_select(None, _NO_PACKING)
+            self.hook.forerun_select(None, _NO_PACKING, False)
 
 
 def install(ggml: CDLL, bindings: str) -> Installed:

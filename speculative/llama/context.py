@@ -49,11 +49,14 @@ class Context:
             llama_cpp.llama_set_embeddings_nextn(handle, True, True)
             head_of._keeps_hidden = True
 
-    def evaluate(self, spans: list[Span], hidden: Hidden | None = None) -> list[Rows]:
-        """An MTP head takes a `hidden` row for each token, and gives one for each output."""
+    def evaluate(self, spans: list[Span], hidden: Hidden | None = None, unwanted: range = range(0)) -> list[Rows]:
+        """An MTP head takes a `hidden` row for each token, and gives one for each output.
+
+        Our kernels spare themselves the logits of `unwanted` tokens, and give minus infinity.
+        """
         self._check_pass(spans, hidden)
         self._fill(spans, hidden)
-        with installed_kernels().computing(self.model.kernels):
+        with installed_kernels().computing(self.model.kernels, self.traits.n_vocab, unwanted):
             code = llama_cpp.llama_process(self._handle, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, self._batch)
         if code == _NO_ROOM:
             raise MemoryFullError("The context has no room for this pass.")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from speculative import LoadError, Work
+from speculative.drafters.model_guess import unlikely_tokens
 from speculative.drafters.mtp import MtpDrafter
 from speculative.llama.context import Context
 from speculative.target import Span
@@ -34,7 +35,8 @@ def fresh_draft(engine, history):
     """What a context that has seen nothing else drafts after this history."""
     sequence = engine.open()
     begin(engine, sequence, history, 10)
-    engine.step([Work(sequence, len(history) - 1)])
+    while sequence.backlog > 1:
+        engine.step([Work(sequence, sequence.backlog - 1)])
     draft = [guess.token for guess in model_drafter(engine).propose(sequence, 3)]
     engine.release(sequence)
     return draft
@@ -76,10 +78,10 @@ def test_the_head_pairs_each_token_with_the_hidden_row_before_it(pair, monkeypat
     engine, prompt = pair(batch_size=16, ubatch_size=16), random_prompt(50)
     fed, evaluate = {}, Context.evaluate
 
-    def watched(context, spans, hidden=None):
+    def watched(context, spans, hidden=None, *others):
         if hidden is not None and not spans[0].outputs:
             fed.update(enumerate(zip(spans[0].tokens, hidden.copy(), strict=True), spans[0].start))
-        return evaluate(context, spans, hidden)
+        return evaluate(context, spans, hidden, *others)
 
     monkeypatch.setattr(Context, "evaluate", watched)
     tokens = prompt + complete(engine, prompt, 40)
@@ -214,3 +216,17 @@ def test_a_drafter_that_does_not_fit_the_model_is_refused(pair, names, cause):
 def test_a_draft_model_with_another_vocabulary_is_refused(models, smollm):
     with pytest.raises(LoadError, match="49152 tokens, not 260"):
         load(models / "llama.gguf", spec_draft_model=smollm)
+
+
+@pytest.mark.parametrize(
+    ("history", "unlikely"),
+    [
+        ([*range(100), 50_000, 50_000, 50_000, 90_000, 150_000], range(50_001, 198_976)),
+        ([*range(100), *[199_990] * 9], range(25_000, 198_976)),
+        ([*range(100), *[150_000] * 3], range(0)),
+        ([*[150_000] * 3, *range(128)], range(25_000, 198_976)),
+        ([1, 2, 3], range(0)),
+    ],
+)
+def test_a_drafter_leaves_out_the_ids_that_the_text_does_not_reach(history, unlikely):
+    assert unlikely_tokens(history, 200_000) == unlikely

@@ -41,8 +41,8 @@ def same_bits(one, other):
 class Operations:
     """Shapes are NumPy's, so ggml's reversed. A quantised array is its bytes."""
 
-    def __init__(self, kernels, threads=1):
-        self._kernels = Kernels(kernels, "as set")
+    def __init__(self, kernels, threads=1, *, beside_device=False):
+        self._kernels = Kernels(kernels, "as set", beside_device)
         self._held = ExitStack()
         self._backend = ggml("backend_cpu_init")
         self._held.callback(ggml, "backend_free", self._backend)

@@ -32,6 +32,9 @@ BufferType buffer_type;
 decltype(BufferType::alloc_buffer) ggml_alloc_plain_buffer;
 thread_local const Kernels* selected = nullptr;
 thread_local Packing packing = Packing::NONE;
+thread_local bool beside_device = false;
+thread_local int64_t vocabulary_size = 0;
+thread_local SkippedRows skipped_logits{};
 
 struct Allocation {
     const Kernels* kernels;
@@ -106,11 +109,25 @@ bool may_have_kernel(const Tensor& op) {
     return false;
 }
 
+bool is_product(const Tensor& op) { return op.op == Op::MUL_MAT || op.op == Op::MUL_MAT_ID; }
+
+// Beside a device, weights keep the file's layout, so that long prompts can go to it. Packing a panel for a single
+// token is then no faster than ggml, and the device has already given up the same bits.
+const Kernel* choose(const Tensor& op) {
+    if (!selected) return nullptr;
+    if (beside_device && is_product(op) && !is_packed(*op.src[0])) {
+        const int64_t tokens_each = op.ne[1] * op.ne[2] / op.src[0]->ne[2];
+        if (tokens_each < 2) return nullptr;
+    }
+    return selected->choose(op);
+}
+
 struct Dispatch final : TensorTraits {
     // Runs before each pass on the thread that starts it. The choice reaches the other threads in the operation.
     bool work_size(int threads, Tensor* op, size_t& size) override {
-        const Kernel* kernel = selected ? selected->choose(*op) : nullptr;
+        const Kernel* kernel = choose(*op);
         if (may_have_kernel(*op)) op->extra = const_cast<Kernel*>(kernel);
+        if (op->op == Op::MUL_MAT) skip_rows(*op, op->ne[0] == vocabulary_size ? skipped_logits : SkippedRows{});
         unpack_unless_multiplied(*op, kernel);
         if (kernel) size = kernel->scratch_bytes(*op, threads);
         return kernel != nullptr;
@@ -131,8 +148,7 @@ struct Hook final : ExtraBufferType {
             if (source && source->buffer && source->buffer->buft == &buffer_type && source->buffer->context)
                 return true;
         }
-        const bool is_product = op->op == Op::MUL_MAT || op->op == Op::MUL_MAT_ID;
-        return is_product && selected && packing != Packing::NONE && selected->choose(*op);
+        return is_product(*op) && selected && packing != Packing::NONE && selected->choose(*op);
     }
 
     TensorTraits* get_tensor_traits(const Tensor* /*op*/) override { return &dispatch; }
@@ -166,9 +182,17 @@ FORERUN_EXPORT void forerun_install(const void* functions) {
 }
 
 // For the loads and passes that this thread starts from now on. Null leaves all to ggml.
-FORERUN_EXPORT void forerun_select(const Kernels* kernels, int weights) {
+FORERUN_EXPORT void forerun_select(const Kernels* kernels, int weights, int has_device) {
     selected = kernels;
     packing = static_cast<Packing>(weights);
+    beside_device = has_device;
+    vocabulary_size = 0;
+}
+
+// Until the next selection, the logits of the tokens from `first` up to `last` are not needed.
+FORERUN_EXPORT void forerun_skip_logits(int n_vocab, int first, int last) {
+    vocabulary_size = n_vocab;
+    skipped_logits = {first, last};
 }
 
 }  // namespace forerun

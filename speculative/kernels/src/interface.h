@@ -47,6 +47,18 @@ struct Kernels {
     void (*unpack)(const Tensor& weight);
 };
 
+// Rows of a product that nobody wants. They may be left as minus infinity.
+struct SkippedRows {
+    int32_t first, last;
+};
+
+// They travel in the last of the operation's parameters, which ggml's products do not use.
+inline SkippedRows skipped_rows(const Tensor& op) { return {op.op_params[14], op.op_params[15]}; }
+inline void skip_rows(Tensor& op, SkippedRows rows) {
+    op.op_params[14] = rows.first;
+    op.op_params[15] = rows.last;
+}
+
 // Only the hook's own buffers leave `extra` set on a weight that reaches a kernel.
 inline bool is_packed(const Tensor& weight) { return weight.extra && weight.extra == weight.data; }
 

@@ -1,6 +1,7 @@
 // Matrix products: MUL_MAT, and MUL_MAT_ID, where each token names the experts' matrices that multiply it.
 #pragma once
 
+#include <cmath>
 #include <vector>
 
 #include "dot.h"
@@ -107,6 +108,7 @@ class Product {
 public:
     Product(const Tensor& op, int thread, int threads, Scratch& scratch)
         : weights_(*op.src[0]),
+          skipped_(skipped_rows(op)),
           blocks_(weights_.ne[0] / LAYOUT.values),
           parts_(weights_.ne[0] / Activations::VALUES),
           tiling_(op, thread, threads, scratch),
@@ -120,9 +122,11 @@ public:
         const int64_t fair = panels * n_tiles / (int64_t{4} * team.size);
         const int64_t length = std::max<int64_t>(1, std::min(fair, JOB_BYTES / (blocks_ * BLOCK_BYTES)));
         team.deal(divide_up(panels, length) * n_tiles, [&](int64_t job) {
+            const Tile& tile = tiling_.tiles[job % n_tiles];
             const int64_t first = job / n_tiles * length;
             for (int64_t panel = first; panel < std::min(panels, first + length); panel++) {
-                multiply(tiling_.tiles[job % n_tiles], panel * LANES);
+                const bool wanted = panel * LANES < skipped_.first || (panel + 1) * LANES > skipped_.last;
+                wanted ? multiply(tile, panel * LANES) : skip(tile, panel * LANES);
             }
         });
     }
@@ -155,6 +159,10 @@ private:
                 }
             }
         }
+    }
+
+    void skip(const Tile& tile, int64_t first_row) const {
+        for (int t = 0; t < tile.tokens; t++) store(tiling_.columns[tile.first + t].output + first_row, all(-INFINITY));
     }
 
     void multiply(const Tile& tile, int64_t first_row) const {
@@ -221,6 +229,7 @@ private:
     }
 
     const Tensor& weights_;
+    SkippedRows skipped_;
     int64_t blocks_, parts_;
     Tiling tiling_;
     Activations* activations_;

@@ -122,3 +122,12 @@ def test_rows_can_be_looked_up_in_a_packed_matrix(kernels, kind):
 
         np.testing.assert_allclose(rows[0, 0], dequantize(weights, kind), rtol=1e-5, atol=1e-6)
         assert same_bits(ops.values(product), before)
+
+
+@pytest.mark.parametrize(("buffer", "tokens", "ours"), [("CPU", 1, False), ("CPU", 2, True), ("CPU_PANELS", 1, True)])
+def test_beside_a_device_ggml_takes_a_single_token_on_unpacked_weights(kernels, buffer, tokens, ours):
+    rng = np.random.default_rng(4)
+    weights, x = random_weights(rng, Type.F32, (16, 64)), activations(rng, (tokens, 64))
+    with Operations(kernels, beside_device=True) as ops:
+        product = ops.op("mul_mat", ops.tensor(weights, Type.F32, buffer=buffer), ops.tensor(x))
+        assert_product(ops.values(product, ours=ours), weights.view(np.float32), x)

@@ -2,11 +2,13 @@
 
 import functools
 
+import numpy as np
 import pytest
 
 from server.models import pull
 from speculative import SamplingParams, Work
 from speculative.llama.runtime import installed_kernels
+from speculative.target import Span
 from tests.support.drafters import Recorder, erratic_oracle, with_drafters
 from tests.support.engines import begin, finish, random_prompt
 from tests.support.moe import write_tiny
@@ -86,3 +88,14 @@ def test_company_and_a_restored_state_change_no_bit(path_of, plain, name, unifie
 def test_a_quantised_cache_keeps_the_same_bits(smollm):
     engine = with_drafters(smollm, cache_type_k="q8_0", cache_type_v="q8_0")
     assert same_bits(logits(engine, prompt_of("Q8_0")), logits(engine, prompt_of("Q8_0"), max_rows=7))
+
+
+def test_logits_that_a_drafter_does_not_want_are_skipped_for_that_pass_alone(smollm):
+    context, rows = with_drafters(smollm)._target, []
+    for unwanted in (range(0), range(1003, 40_005), range(0)):
+        rows.append(context.evaluate([Span(0, 0, TEXT, 2)], None, unwanted)[0].logits.copy())
+        context.trim(0, 0)
+
+    assert same_bits(rows[2], rows[0])
+    assert np.isneginf(rows[1][:, 1008:40_000]).all()
+    assert same_bits(*(np.delete(each, range(1003, 40_005), 1) for each in rows[:2]))
