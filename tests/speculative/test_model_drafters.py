@@ -85,7 +85,9 @@ def test_the_head_pairs_each_token_with_the_hidden_row_before_it(pair, monkeypat
 
     monkeypatch.setattr(Context, "evaluate", watched)
     tokens = prompt + complete(engine, prompt, 40)
-    (rows,) = pair()._target.evaluate([Span(0, 0, tokens, 0)])
+    # Rows lie in their context's memory.
+    fresh = pair()
+    (rows,) = fresh._target.evaluate([Span(0, 0, tokens, 0)])
 
     # The last round's tokens wait for a draft that is never asked for.
     assert [token for _, (token, _) in sorted(fed.items())] == tokens[: len(fed)]

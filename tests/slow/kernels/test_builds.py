@@ -43,7 +43,7 @@ def test_each_instruction_set_is_right_and_stays_within_its_memory(tmp_path, nam
     flags = INSTRUCTION_SETS[name]
     if name not in installed_kernels().instruction_sets:
         flags = (*INSTRUCTION_SETS["avx2"], "-DFORERUN_EMULATED", "-Wno-psabi", "-isystem", HERE / "emulation")
-    library = build(tmp_path, "g++", name, *flags, "-O1", "-fsanitize=address")
+    library = build(tmp_path, "g++", name, *flags, "-O0", "-fsanitize=address")
     runtime = [
         subprocess.check_output(["g++", f"-print-file-name={each}"], text=True).strip()
         for each in ("libasan.so", "libstdc++.so")
