@@ -27,6 +27,7 @@ from speculative.llama.params import context_params, context_values, model_param
 from speculative.llama.runtime import collected_errors
 from speculative.llama.vocabulary import Vocabulary
 from speculative.model_files import ModelFiles, watch
+from speculative.policy.calibration import budget_for
 from speculative.policy.selection import make_policy
 from speculative.sampling_params import recommended_sampling
 from speculative.settings import EngineSettings
@@ -105,7 +106,9 @@ def _build(plan: Plan) -> Engine:
         engine = Engine(
             target,
             vocabulary,
-            make_policy(settings, target.traits, time.perf_counter),
+            make_policy(
+                settings, target.traits, time.perf_counter, budget_for(sum(plan.target.shape.tensors.values()))
+            ),
             drafters,
             sampling=sampling,
             identity=identity_of(plan, files, draft_files, (drafter.name for drafter in with_models)),

@@ -8,12 +8,17 @@ BUDGET_SECONDS = 1.6
 _SIZES = (1, 1, 4, 2, 8, 4, 1, 16, 3, 8, 32, 5, 2, 64, 16, 12, 7, 32, 64, 6, 3, 128)
 
 
-def time_passes(measure: Callable[[int], float], most_rows: int) -> dict[int, float]:
+def budget_for(weight_bytes: int) -> float:
+    """A small model loads quickly, and should not then wait long for its calibration."""
+    return min(BUDGET_SECONDS, BUDGET_SECONDS / 4 * max(1, weight_bytes / 1e9))
+
+
+def time_passes(measure: Callable[[int], float], most_rows: int, budget: float = BUDGET_SECONDS) -> dict[int, float]:
     """The best time of each size that there was time for."""
     best: dict[int, float] = {}
     spent = 0.0
     for rows in _SIZES:
-        if rows > most_rows or spent + _at_worst(best, rows) > BUDGET_SECONDS:
+        if rows > most_rows or spent + _at_worst(best, rows) > budget:
             continue
         seconds = measure(rows)
         spent += seconds

@@ -36,11 +36,12 @@ class _Proposal:
 
 
 class PricedPolicy:
-    def __init__(self, traits: Traits, clock: Clock, longest_draft: int, model_n_min: int = 0) -> None:
+    def __init__(self, traits: Traits, clock: Clock, longest_draft: int, model_n_min: int, budget: float) -> None:
         self._traits = traits
         self._clock = clock
         self._longest = longest_draft
         self._model_n_min = model_n_min
+        self._budget = budget
         self._layout = layout_of(traits)
         self._curve = PriceCurve(traits.n_outputs + traits.n_seq + _LONG_CHUNK + 4)
         self._acceptance = Acceptance()
@@ -55,7 +56,7 @@ class PricedPolicy:
     def calibrate(self, measure: Callable[[int], float]) -> None:
         traits = self._traits
         most_rows = min(traits.n_outputs, traits.n_ctx_seq, traits.n_batch, traits.n_seq * (self._longest + 1))
-        self._curve.calibrate(time_passes(measure, most_rows))
+        self._curve.calibrate(time_passes(measure, most_rows, self._budget))
 
     def choose(self, round: Round) -> list[Draft]:
         if not round.openings or (self._curve.needs_plain_pass and not round.other_rows):

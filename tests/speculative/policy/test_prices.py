@@ -4,7 +4,7 @@ import pytest
 
 from server.bench.replay_model import cpu_curve, flat_curve
 from speculative.policy.base import PassShape
-from speculative.policy.calibration import time_passes
+from speculative.policy.calibration import budget_for, time_passes
 from speculative.policy.prices import PriceCurve
 from tests.speculative.policy.simulation import CURVES
 
@@ -30,6 +30,14 @@ def test_calibration_takes_at_most_two_seconds(curve, unit):
     spent = []
     time_passes(lambda rows: spent.append(unit * curve(rows)) or spent[-1], 256)
     assert 0 < sum(spent) <= 2
+
+
+def test_a_small_model_is_calibrated_in_less_time_and_on_several_sizes():
+    spent = []
+    sizes = time_passes(lambda rows: spent.append(0.04 + 0.005 * rows) or spent[-1], 256, budget_for(10**9))
+    assert sum(spent) <= 0.4
+    assert {1, 2, 4, 8} <= set(sizes)
+    assert budget_for(16 * 10**9) == 1.6
 
 
 def test_calibration_asks_for_no_more_rows_than_a_pass_can_have():
