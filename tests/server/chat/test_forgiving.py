@@ -84,7 +84,9 @@ def test_a_quoted_call_stays_text_in_a_thought_after_a_prefill_and_when_cut_off(
     assert read(shape, [f"```\n{call}"], cut=True).text == f"```\n{call}"
 
 
-@pytest.mark.parametrize("name", [name for name, dialect in DIALECT.items() if dialect.bare])
+@pytest.mark.parametrize(
+    "name", ["qwen-xml", "seed", "minimax-m2", "deepseek", "deepseek-r1", "deepseek-v4", "kimi-k2"]
+)
 @pytest.mark.parametrize("closed", [False, True])
 def test_a_call_with_no_outer_tag_is_a_call(reply, name, closed):
     dialect = DIALECT[name]

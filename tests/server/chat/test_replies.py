@@ -225,6 +225,22 @@ def test_calls_are_the_same_under_drafts_that_are_right_wrong_and_forced(chat, v
         assert kept > 10
 
 
+def test_forgiven_slips_are_the_same_under_drafts(chat, vocabulary, vocabulary_path):
+    call = "<function=f>\n<parameter=old>\nx\n<parameter=new>\n'</parameter>'\n</parameter>\n</function>"
+    script = ["Hm.", vocabulary.eos, f"{call}\n{call}"]
+    prepared = chat("qwen-xml").prepare(request(tools=[tool({"old": STRING, "new": STRING}, required=["old", "new"])]))
+
+    def run_with(*drafters):
+        return run(scripted_engine(vocabulary_path, lambda _: script, drafters=drafters, spec_policy="fixed"), prepared)
+
+    plain, tokens, _, _ = run_with()
+    assert (plain.reasoning, plain.text, plain.calls) == ("Hm.", "", [("f", {"old": "x", "new": "'</parameter>'"})] * 2)
+    for drafter in (erratic_oracle([tokens], 12), GrammarDrafter(16)):
+        reply, drafted_tokens, kept, _ = run_with(drafter)
+        assert (reply, drafted_tokens) == (plain, tokens)
+        assert kept > 10
+
+
 @pytest.mark.parametrize("output_format", [None, OutputFormat(grammar="root ::= [a-p]{40}")])
 def test_log_probabilities_are_the_same_with_drafts_on_a_real_model(models, output_format):
     def run_with(*drafters):
