@@ -20,7 +20,8 @@ def library(part: str, source: str, flags: tuple[str, ...] = ()) -> Extension:
         depends=sorted(map(str, SOURCES.rglob("*.h"))),
         extra_compile_args=[*BUILDS["FLAGS"], *flags],
         py_limited_api=True,
-        optional=part not in ("hook", "avx2"),
+        # With a compiler that is too old for them, Forerun runs on ggml's kernels and says so.
+        optional=True,
     )
 
 

@@ -68,7 +68,7 @@ class Installed:
 def install(ggml: CDLL, bindings: str) -> Installed:
     """Call once, before a model is loaded. `bindings` is llama-cpp-python's version."""
     if not _path("hook").exists():
-        return Installed("they are built only for x86-64 Linux, when Forerun is installed")
+        return Installed("they were not built, which takes x86-64 Linux and a C++20 compiler")
     if mismatch := _mismatch(ggml, bindings):
         return Installed(mismatch)
     hook = CDLL(str(_path("hook")))
@@ -76,7 +76,7 @@ def install(ggml: CDLL, bindings: str) -> Installed:
     # An old compiler leaves the newer instruction sets out.
     names = [name for bit, name in enumerate(INSTRUCTION_SETS) if usable >> bit & 1 and _path(name).exists()]
     if not names:
-        return Installed("this CPU lacks AVX2")
+        return Installed("they were not built for this CPU" if usable else "this CPU lacks AVX2")
     registry = _call(ggml, "ggml_backend_cpu_reg", c_void_p)
     device = _call(ggml, "ggml_backend_reg_dev_get", c_void_p, c_void_p(registry), c_size_t(0))
     plain = _call(ggml, "ggml_backend_cpu_buffer_type", c_void_p)

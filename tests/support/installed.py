@@ -43,3 +43,4 @@ def assert_streams_an_answer(server):
         pieces = [text for chunk in stream for choice in chunk.choices if (text := choice.delta.content)]
     assert len(pieces) > 1
     assert "Paris" in "".join(pieces)
+    assert server.http.get("/props").json()["engine"]["cpu_kernels"]["same_bits"], "it runs without our kernels"

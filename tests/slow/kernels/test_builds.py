@@ -73,7 +73,7 @@ def test_our_declarations_of_ggml_match_its_source(tmp_path):
     ggml = llama_source() / "ggml"
     folders = (tmp_path, SOURCES, ggml / "include", ggml / "src", ggml / "src/ggml-cpu")
     subprocess.run(
-        ["g++", "-std=c++20", *(f"-I{folder}" for folder in folders), HERE / "abi.cpp", "-o", tmp_path / "abi"],
+        ["g++", "-std=c++20", "-O1", *(f"-I{folder}" for folder in folders), HERE / "abi.cpp", "-o", tmp_path / "abi"],
         check=True,
     )
     assert subprocess.run([tmp_path / "abi"]).returncode == 0

@@ -12,7 +12,7 @@ from tests.support.engines import load
 from tests.support.servers import running
 
 pytestmark = [pytest.mark.timeout(1200), pytest.mark.parametrize("quant", ["Q8_0", "Q4_K_M"])]
-CHUNK = 128
+PASSAGE = 96
 
 
 def smollm2(quant):
@@ -20,24 +20,42 @@ def smollm2(quant):
 
 
 def log_probabilities(quant, kernels):
-    """For 2,048 tokens of prose and of code, a chunk at a time."""
-    engine = load(smollm2(quant), spec_type="none", cpu_kernels=kernels, flash_attn="on", ctx_size=4096)
-    for seq, name in enumerate(("background.md", "rewrite.toml")):
+    """For 32 passages of prose and of code. Each stands alone, as the rows of one share their rounding errors."""
+    engine = load(smollm2(quant), spec_type="none", cpu_kernels=kernels, flash_attn="on", ctx_size=512)
+    for name in ("background.md", "rewrite.toml"):
         tokens = engine.vocabulary.tokenize((BUILT_IN / name).read_text())
-        for start in range(0, 1024, CHUNK):
-            (rows,) = engine._target.evaluate([Span(seq, start, tokens[start : start + CHUNK], CHUNK)])
-            logits = (rows.logits - rows.logits.max(-1, keepdims=True)).astype(np.float64)
+        for start in range(0, 16 * PASSAGE, PASSAGE):
+            (rows,) = engine._target.evaluate([Span(0, 0, tokens[start : start + PASSAGE], PASSAGE)])
+            logits = rows.logits - rows.logits.max(-1, keepdims=True)
             yield logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+            engine._target.trim(0, 0)
 
 
 def test_they_are_as_near_to_the_f16_model_as_ggmls(quant):
-    runs = [log_probabilities(*run) for run in (("F16", "ggml"), (quant, "auto"), (quant, "ggml"))]
-    chunks = [[(np.exp(exact) * (exact - each)).sum(-1) for each in both] for exact, *both in zip(*runs, strict=True)]
-    ours, theirs = np.concatenate(chunks, axis=1)
+    # On F16 weights ours round nothing below float32. ggml's do, and would share those errors with one side.
+    runs = [log_probabilities(*run) for run in (("F16", "auto"), (quant, "auto"), (quant, "ggml"))]
+    passages = [
+        [(np.exp(exact) * (exact - each)).sum(-1).mean() for each in both] for exact, *both in zip(*runs, strict=True)
+    ]
+    ours, theirs = np.transpose(passages)
     print(f"KL divergence at {quant}: {ours.mean():.5f}, and ggml's {theirs.mean():.5f}")
 
     # Both round at random, so either can lead by chance.
     assert ours.mean() <= theirs.mean() + 2 * (ours - theirs).std() / np.sqrt(len(ours))
+
+
+def test_the_size_of_a_pass_moves_logits_on_ggmls_kernels_alone(quant):
+    def logits(kernels, rows):
+        engine = load(smollm2(quant), spec_type="none", cpu_kernels=kernels, ctx_size=512)
+        tokens = engine.vocabulary.tokenize((BUILT_IN / "background.md").read_text())
+        spans = [Span(0, start, tokens[start : start + rows], rows) for start in range(0, 512, rows)]
+        return np.concatenate([engine._target.evaluate([span])[0].logits.copy() for span in spans])
+
+    single, drafted = logits("ggml", 1), logits("ggml", 8)
+    moved, parted = np.abs(single - drafted).max(), (single.argmax(1) != drafted.argmax(1)).sum()
+    print(f"ggml at {quant}: a logit moves by up to {moved:.1f}, and the best token changes in {parted} of 512 rows")
+    assert moved > 0
+    assert np.array_equal(logits("auto", 1), logits("auto", 8))
 
 
 def test_a_client_gets_the_same_log_probabilities_whatever_else_goes_on(quant):

@@ -1,6 +1,8 @@
 """A library that does not match the installed ggml is never loaded."""
 
 import ctypes
+import platform
+import sys
 from pathlib import Path
 
 import llama_cpp
@@ -9,7 +11,9 @@ import pytest
 from speculative.kernels import loader
 from speculative.llama.runtime import installed_kernels
 
-pytestmark = pytest.mark.skipif(not (loader.FOLDER / "_hook.abi3.so").exists(), reason="they are not built here")
+pytestmark = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="they are not built here"
+)
 GGML = llama_cpp.llama_cpp._lib
 
 

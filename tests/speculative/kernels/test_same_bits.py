@@ -99,3 +99,14 @@ def test_logits_that_a_drafter_does_not_want_are_skipped_for_that_pass_alone(smo
     assert same_bits(rows[2], rows[0])
     assert np.isneginf(rows[1][:, 1008:40_000]).all()
     assert same_bits(*(np.delete(each, range(1003, 40_005), 1) for each in rows[:2]))
+
+
+@pytest.mark.parametrize("mode", ["none", "mlock", "dio", "mmap+mlock"])
+def test_the_way_that_weights_are_loaded_changes_no_bit(path_of, plain, mode):
+    engine = with_drafters(path_of("experts"), load_mode=mode, check_tensors=True)
+    assert same_bits(logits(engine, prompt_of("experts")), plain("experts"))
+
+
+def test_weights_that_are_left_unpacked_give_the_same_bits(path_of, plain):
+    engine = with_drafters(path_of("experts"), cpu_kernels=installed_kernels().instruction_sets[-1], repack=False)
+    assert same_bits(logits(engine, prompt_of("experts")), plain("experts"))
