@@ -33,7 +33,7 @@ MAX_CHARACTERS = 2**27
 _MAX_REPEATS = 2**20
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 # Jinja's braces come in pairs or with % or #, so one before a quote starts JSON.
-_JSON_START = re.compile(r"""\s*(\{\s*["'“]|"\{|"chat_template")""")
+_JSON_START = re.compile(r"""\s*(\{\s*["'“]|"\{|"chat_template")|(?m:(?s:.*)^[ \t]*"chat_template"\s*:)""")
 _deadline: ContextVar[float] = ContextVar("deadline")
 
 
@@ -117,7 +117,8 @@ def _as_jinja(text: str, name: str) -> str:
         raise LoadError(f"{name} starts with a Markdown fence: keep only the template.")
     if "\n" not in text.strip() and re.search(r"[%}]\}\\n\s*\{[%{]", text):
         raise LoadError(f"{name} has a JSON string's escapes between its tags: give the whole JSON file instead.")
-    return text
+    # Blank lines that an editor left after the last statement would end each prompt.
+    return text.rstrip() if text.rstrip().endswith("%}") else text
 
 
 def _from_json(text: str, name: str) -> str:

@@ -64,8 +64,9 @@ NAMED = [{"name": "rag", "template": "{{ messages }}"}, {"name": "default", "tem
         json.dumps({"chat_template": GENERIC}, indent=2),
         json.dumps({"bos_token": "<s>", "chat_template": NAMED}),
         json.dumps(GENERIC),
+        GENERIC + "\n\n  ",
     ],
-    ids=["jinja", "chat_template.json", "tokenizer_config.json", "json-string"],
+    ids=["jinja", "chat_template.json", "tokenizer_config.json", "json-string", "blank-lines-after"],
 )
 def test_a_template_file_gives_the_same_prompt_however_it_was_saved(vocabulary, tmp_path, text, encoding):
     path = tmp_path / "my template"
@@ -85,6 +86,7 @@ def test_a_template_file_gives_the_same_prompt_however_it_was_saved(vocabulary, 
         ({"chat_template": "{% for m in messages %}{{ m.text }}{% endfor %}"}, "leaves out the user's message"),
         ({"chat_template": "{{ raise_exception('No users.') }}"}, "fails on a user's message .No users"),
         ({"chat_template": '{"chat_template": "{{ messages }}",\n\n oops}'}, "line 3: this is not valid JSON"),
+        ({"chat_template": '// mine\n{\n "chat_template": "{{ messages }}"\n}'}, "line 1: this is not valid JSON"),
         ({"chat_template": '{"template": "{{ messages }}"}'}, "no template under `chat_template`"),
         ({"chat_template": "```jinja\n{{ messages }}\n```"}, "Markdown fence"),
         ({"chat_template": r"{% for m in messages %}\n  {{ m.content }}{% endfor %}"}, "JSON string's escapes"),
