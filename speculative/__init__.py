@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from speculative.exports import lazy_exports
 
 if TYPE_CHECKING:
-    from speculative.decoder import Decoder
+    from speculative.decoder import Decoder, Scorer
     from speculative.engine import Engine
     from speculative.errors import InputError, LoadError, SpeculativeError
     from speculative.generation import Piece, generate
@@ -29,6 +29,7 @@ __all__ = [
     "Sampler",
     "SamplingDecoder",
     "SamplingParams",
+    "Scorer",
     "Sequence",
     "Snapshot",
     "SpeculativeError",
@@ -52,6 +53,7 @@ __getattr__ = lazy_exports(
         "Sampler": "sampling",
         "SamplingDecoder": "sampling",
         "SamplingParams": "sampling_params",
+        "Scorer": "decoder",
         "Sequence": "sequence",
         "Snapshot": "sequence",
         "SpeculativeError": "errors",

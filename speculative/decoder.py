@@ -30,3 +30,13 @@ class Decoder(Protocol):
 
     def allowed(self, draft: Sequence[int]) -> int:
         """How many leading draft tokens a grammar permits. Changes nothing."""
+
+
+class Scorer(Protocol):
+    """Reads the logits of a prompt's own rows, as many at a time as a pass has outputs. It sees each row once."""
+
+    def position(self) -> int | None:
+        """The row that it needs next, which predicts the token after that position. None once it has had all."""
+
+    def score(self, logits: Logits) -> None:
+        """Rows from that position on, up to the prompt's last but one. They are valid only during the call."""

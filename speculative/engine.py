@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from collections.abc import Sequence as Tokens
 from typing import TYPE_CHECKING, Any
 
-from speculative.decoder import Decoder
+from speculative.decoder import Decoder, Scorer
 from speculative.drafters.base import Drafter, ModelDrafter
 from speculative.drafting import Drafting
 from speculative.errors import InputError
@@ -108,13 +108,18 @@ class Engine:
         """How much of the prompt `begin` would not evaluate. The last token always is, for its logits."""
         return self._memory.reachable(held, _shared_length(held, prompt))
 
-    def begin(self, sequence: Sequence, prompt: Tokens[int], decoder: Decoder, hints: DraftHints = _NO_HINTS) -> int:
-        """Start a request. Rewinds as far as it must, and returns how many tokens are reused."""
+    def begin(self, sequence: Sequence, prompt: Tokens[int], decoder: Decoder, hints: DraftHints = _NO_HINTS, scorer: Scorer | None = None) -> int:
+        """Start a request. Rewinds as far as it must, and returns how many tokens are reused.
+
+        Memory keeps no logits, so the rows that a `scorer` needs are evaluated again.
+        """
         self._check_prompt(prompt)
         self.end(sequence)
-        self._memory.rewind(sequence, _shared_length(sequence, prompt))
+        shared, needed = _shared_length(sequence, prompt), scorer.position() if scorer else None
+        self._memory.rewind(sequence, shared if needed is None else min(shared, needed))
         sequence.tokens, sequence.prompt_length = list(prompt), len(prompt)
         sequence.decoder, sequence.hints, sequence.counts = decoder, hints, DraftCounts()
+        sequence.scorer = scorer
         self._drafting.begin(sequence)
         return sequence.evaluated
 
@@ -138,7 +143,7 @@ class Engine:
         """Stop its request, if it has one. What was evaluated stays, for the next `begin` to reuse."""
         if self._own(sequence).decoder is not None:
             self._drafting.end(sequence)
-            sequence.decoder = None
+            sequence.decoder = sequence.scorer = None
 
     def clear(self, sequence: Sequence) -> None:
         self.end(sequence)

@@ -20,8 +20,14 @@ class Lane:
         return self.known + len(self.draft.tokens)
 
     @property
+    def scored(self) -> int:
+        """Rows for the sequence's scorer. They come first among the outputs."""
+        unscored = self.sequence.unscored
+        return max(0, min(self.sequence.evaluated + self.known, unscored.stop) - unscored.start)
+
+    @property
     def outputs(self) -> int:
-        return 1 + len(self.draft.tokens) if self.known == self.sequence.backlog else 0
+        return self.scored + (1 + len(self.draft.tokens) if self.known == self.sequence.backlog else 0)
 
     def span(self) -> Span:
         start = self.sequence.evaluated

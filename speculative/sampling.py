@@ -28,6 +28,8 @@ class Sampler:
         biases.update(dict.fromkeys(banned, -math.inf))
         self._biased = np.array(list(biases), np.intp)
         self._biases = np.array(list(biases.values()), np.float32)
+        self._greedy = params.greedy
+        self._latest = 0
         self._window = max(params.repeat_window, params.dry_window)
         self._argmax = params.greedy and not self._window
         # The chain sees only the leading tokens, unless a sampler before top-k needs the others.
@@ -48,10 +50,18 @@ class Sampler:
             raise InputError("Every token is banned.")
         if not np.isfinite(scores[best]):
             raise EvaluationError("The model's logits are not numbers: its file or its KV cache type may be at fault.")
-        if self._argmax:
-            return best
-        tokens = np.flatnonzero(scores >= _floor(scores, self._top_k))
-        return self._chain.sample(tokens, scores[tokens])
+        if not self._argmax:
+            tokens = np.flatnonzero(scores >= _floor(scores, self._top_k))
+            best = self._chain.sample(tokens, scores[tokens])
+        self._latest = best
+        return best
+
+    def distribution(self) -> tuple[NDArray[np.int32], Logits]:
+        """The tokens that the latest `sample` could have given, and the probability of each."""
+        if self._greedy:
+            return np.array([self._latest], np.int32), np.ones(1, np.float32)
+        tokens, probabilities = self._chain.survivors()
+        return tokens[probabilities > 0], probabilities[probabilities > 0]
 
     def accept(self, token: int) -> None:
         if self._learns:

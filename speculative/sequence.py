@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from speculative.decoder import Decoder
+from speculative.decoder import Decoder, Scorer
 
 Blob = bytes | bytearray | memoryview
 
@@ -72,6 +72,7 @@ class Sequence:
     checkpoints: list[Checkpoint] = field(default_factory=list)
     # The rest is set by `Engine.begin`. There is no decoder while the sequence is idle.
     decoder: Decoder | None = None
+    scorer: Scorer | None = None
     prompt_length: int = 0
     hints: DraftHints = DraftHints()
     counts: DraftCounts = field(default_factory=DraftCounts)
@@ -80,6 +81,12 @@ class Sequence:
     def backlog(self) -> int:
         """Known tokens that are not yet evaluated: a prompt's rest, a replay, or just the newest token."""
         return len(self.tokens) - self.evaluated
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits the scorer still needs."""
+        start = self.scorer.position() if self.scorer else None
+        return range(0) if start is None else range(start, self.prompt_length - 1)
 
     @property
     def generating(self) -> bool:

@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from speculative.decoder import Logits
 from speculative.drafting import Drafting
 from speculative.errors import EvaluationError, MemoryFullError
 from speculative.memory import Memory
 from speculative.passes import Lane, into_passes
 from speculative.policy.base import Clock, Draft, PassShape, Policy
 from speculative.rollback import Rollback, choose_rollback
-from speculative.sequence import Blob
+from speculative.sequence import Blob, Sequence
 from speculative.target import Rows, Target
-from speculative.verify import verify
+from speculative.verify import Verdict, verify
 from speculative.work import SAMPLED, Outcome, Totals, Work
 
 
@@ -29,7 +30,7 @@ class Stepper:
         failed, limited = [], []
         for item in work:
             try:
-                limited.append(_within_token_limit(item))
+                limited.append(_within_limits(item, self.target.traits.n_outputs))
             except Exception as error:
                 failed.append(Outcome(item.sequence, error=error))
         return [*failed, *self._run_all(self.drafting.plan(limited))]
@@ -88,13 +89,15 @@ class Stepper:
         if sequence.generating:
             self.totals.replayed += lane.known - bool(lane.outputs)
 
-        verdict = verify(rows.logits, lane.draft.tokens, sequence.decoder)
+        scored = lane.scored
+        logits = rows.logits[scored:]
+        verdict = _score(sequence, rows.logits[:scored]) or verify(logits, lane.draft.tokens, sequence.decoder)
         sequence.tokens += verdict.tokens
         self._keep(lane, lane.known + verdict.accepted, rows, state_before)
 
         if prompt_rows and not verdict.tokens:
             self.drafting.read(sequence)
-        self.drafting.settle(lane, verdict, rows.logits)
+        self.drafting.settle(lane, verdict, logits)
         sources = (lane.draft.source,) * verdict.accepted + (SAMPLED,) * (len(verdict.tokens) - verdict.accepted)
         context_full = len(sequence.tokens) >= self.target.traits.n_ctx_seq
         finish = verdict.finish or ("length" if context_full else None)
@@ -113,11 +116,23 @@ class Stepper:
         self.memory.advance(sequence, kept, rows.hidden)
 
 
-def _within_token_limit(work: Work) -> Work:
+def _within_limits(work: Work, n_outputs: int) -> Work:
     """Each row from the newest known token on emits one token at most, so rows past the limit would be wasted."""
     sequence = work.sequence
+    if sequence.unscored:
+        work = Work(sequence, min(work.max_rows, n_outputs))
     remaining = sequence.decoder.remaining() if sequence.decoder else None
     return Work(sequence, min(work.max_rows, sequence.backlog - 1 + remaining)) if remaining else work
+
+
+def _score(sequence: Sequence, logits: Logits) -> Verdict | None:
+    """A verdict only if the scorer fails, which ends its request."""
+    try:
+        if sequence.scorer and len(logits):
+            sequence.scorer.score(logits)
+    except Exception as error:
+        return Verdict((), 0, error=error)
+    return None
 
 
 def _halved(draft: Draft) -> Draft:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from server.errors import RequestError
 from server.events import Progress, Usage
-from speculative import Decoder, DraftHints
+from speculative import Decoder, DraftHints, Scorer
 
 
 class Listener(Protocol):
@@ -37,3 +37,4 @@ class Job:
     cache_prompt: bool = True
     # The one slot that it may run in, as llama-server's `id_slot` asks. Too large a number wraps around.
     slot: int | None = None
+    scorer: Scorer | None = None

@@ -65,7 +65,7 @@ class Pool:
 
     def begin(self, slot: Slot, run: Run, parting: int = 0) -> int:
         """Returns the tokens reused."""
-        reused = self._engine.begin(slot.sequence, run.tokens, run.job.decoder, run.job.hints)
+        reused = self._engine.begin(slot.sequence, run.tokens, run.job.decoder, run.job.hints, run.job.scorer)
         slot.run, slot.key, slot.places, slot.reply_start = run, run.key, dict(run.places), run.reply_start
         slot.offered, slot.transient = False, run.purged or not (self._caching and run.job.cache_prompt)
         slot.shared = min(slot.shared, reused)
@@ -146,7 +146,7 @@ class Pool:
         if snapshot := self.save(slot):
             run.add_counts(sequence.counts)
             self._engine.restore(sequence, snapshot)
-            self._engine.begin(sequence, tokens, run.job.decoder, run.job.hints)
+            self._engine.begin(sequence, tokens, run.job.decoder, run.job.hints, run.job.scorer)
             slot.parent, slot.shared = None, 0
 
     def save(self, slot: Slot) -> Snapshot | None:

@@ -42,7 +42,15 @@ class SamplerChain:
         llama_cpp.llama_sampler_apply(self._chain, reference)
         if not 0 <= array.selected < array.size:
             raise EvaluationError("The sampler chose no token.")
+        # A sampler may have moved the candidates into a buffer of its own, which lasts until the next call.
+        self._latest = array, candidates
         return int(array.data[array.selected].id)
+
+    def survivors(self) -> tuple[NDArray[np.int32], Logits]:
+        """The candidates that the latest draw was among, and their probabilities."""
+        array = self._latest[0]
+        left = np.frombuffer(ctypes.string_at(array.data, array.size * _CANDIDATE.itemsize), _CANDIDATE)
+        return left["id"], left["p"]
 
     def accept(self, token: int) -> None:
         self._vocabulary.check((token,))
