@@ -54,7 +54,7 @@ def create_app(settings: ServerSettings, load_engine: Callable[[], Engine] | Non
     app.add_middleware(
         Guard, keys=Keys(settings), sites=Sites.of(settings), open_bytes=OpenBytes(settings.max_open_bytes)
     )
-    for module in (chat, completions, responses, messages, native, tokens, info, slots, web):
+    for module in (chat, completions, responses, messages, native, tokens, info, slots, *[web] * settings.webui):
         app.include_router(module.router)
     return app
 

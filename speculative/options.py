@@ -77,14 +77,15 @@ class Option:
         for name in self.env_names:
             if text := unquote(variables.get(name, "")):
                 return name, text
-        if self.is_switch and (text := unquote(variables.get(self.off_env_name, ""))):
-            word = SWITCH_WORDS.get(text.lower(), text)
-            return self.off_env_name, {"on": "off", "off": "on"}.get(word, word)
+        for name in self.off_env_names:
+            if text := unquote(variables.get(name, "")):
+                word = SWITCH_WORDS.get(text.lower(), text)
+                return name, {"on": "off", "off": "on"}.get(word, word)
         return None
 
     @property
-    def off_env_name(self) -> str:
-        return f"{PREFIX}NO_{self.env_names[0].removeprefix(PREFIX)}"
+    def off_env_names(self) -> list[str]:
+        return [f"{PREFIX}NO_{name.removeprefix(PREFIX)}" for name in self.env_names if self.is_switch]
 
     def convert(self, text: str) -> Any:
         """Turn text as people type it into what the field's type can validate."""

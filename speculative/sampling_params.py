@@ -17,6 +17,8 @@ _LONGEST_WINDOW = 1 << 20
 _GREEDY_TEMPERATURE = 1e-6
 # Far beyond any useful value, and far within what f32 logits can take.
 _LARGE = 1e6
+# llama.cpp reads no more of them.
+_MOST_BREAKERS = 64
 _MOST_SAMPLERS = 32
 
 _RANGES = {
@@ -108,6 +110,8 @@ class SamplingParams:
                 raise InputError(f"logit_bias must be at most {_LARGE:g}, not {bias} (token {token}).")
         if len(self.samplers) > _MOST_SAMPLERS or not set(self.samplers) <= set(BY_LETTER.values()):
             raise InputError(f"samplers must be at most {_MOST_SAMPLERS} of {', '.join(BY_LETTER.values())}.")
+        if len(set(self.dry_sequence_breakers) - {""}) > _MOST_BREAKERS:
+            raise InputError(f"dry_sequence_breakers may hold at most {_MOST_BREAKERS} different texts.")
         # Each keeps a history of tokens, and DRY a table of the vocabulary too.
         for name in PENALISERS:
             if self.samplers.count(name) > 1:

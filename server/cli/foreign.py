@@ -61,7 +61,6 @@ _CHANGE_NOTHING = _rows(
     "--spm-infill",
     "--backend-sampling -bs @BACKEND_SAMPLING",
     "--threads-http V @THREADS_HTTP",
-    "--tags V @TAGS",
     "--defrag-thold -dt V @DEFRAG_THOLD",
     # The prompt cache makes these choices itself.
     "--cache-reuse V @CACHE_REUSE",
@@ -78,13 +77,11 @@ _CHANGE_NOTHING = _rows(
     "--poll --poll-batch --spec-draft-poll --poll-draft --spec-draft-poll-batch --poll-batch-draft V",
     "--cpu-strict --cpu-strict-batch --spec-draft-cpu-strict --cpu-strict-draft V",
     "--spec-draft-cpu-strict-batch --cpu-strict-batch-draft V",
-    # Logs and the page have one form.
+    # Logs and the page each have one form.
     "--log-colors V @LOG_COLORS",
     "--log-prefix --no-log-prefix @LOG_PREFIX",
     "--log-timestamps --no-log-timestamps @LOG_TIMESTAMPS",
     "--log-prompts-dir V",
-    "--ui --webui @UI",
-    "--no-ui --no-webui @NO_WEBUI",
     "--ui-config --webui-config V @UI_CONFIG",
     "--ui-config-file --webui-config-file V @UI_CONFIG_FILE",
     "--no-ui-mcp-proxy --no-webui-mcp-proxy",

@@ -8,6 +8,7 @@ from typing import Any
 
 # A configuration names this variable and never holds the key, so it is safe to commit or paste.
 KEY_VARIABLE = "FORERUN_API_KEY"
+_HOUR_MS = 3_600_000
 PI_PROTOCOLS = {"chat": "openai-completions", "responses": "openai-responses", "messages": "anthropic-messages"}
 
 
@@ -93,6 +94,9 @@ def claude_code(server: Endpoint) -> Setup:
         **{f"ANTHROPIC_DEFAULT_{tier}_MODEL": server.model for tier in ("OPUS", "SONNET", "HAIKU")},
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": server.context,
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": server.output,
+        # A CPU can take longer over a prompt than its own limits allow.
+        "CLAUDE_STREAM_IDLE_TIMEOUT_MS": _HOUR_MS,
+        "API_TIMEOUT_MS": _HOUR_MS,
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": 1,
     }
     lines = [f"export {name}={shlex.quote(str(value))}" for name, value in variables.items()]

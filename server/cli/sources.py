@@ -25,6 +25,8 @@ _RIVALS = (
     {"load_mode", "mmap"},
     {"load_mode", "mlock"},
 )
+# For any other flag the last use counts, so that a script's defaults can be overruled.
+_MODELS = ("model", "hf_repo", "spec_draft_model", "spec_draft_hf_repo")
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=.*)?", re.DOTALL)
 
 
@@ -73,7 +75,7 @@ def read_variables(
 ) -> dict[str, Given]:
     """Read the environment, or a config file. A stray name in the environment may be another program's."""
     names = {name for option in options for name in option.env_names}
-    own = names | {option.off_env_name for option in options if option.is_switch}
+    own = names | {name for option in options for name in option.off_env_names}
     foreign = {flag.env: flag for flag in FOREIGN_FLAGS if flag.env}
     for name, given in variables.items():
         if name in own or not unquote(given.text) or _LIBRARY_VARIABLES.fullmatch(name):
@@ -149,6 +151,8 @@ def read_flags(
             findings.flags.append((option.name, Given(value, flag)))
             if option.is_list and option.name in given:
                 value = given[option.name].text + option.separator + value
+            elif option.name in _MODELS and given.get(option.name, Given(value, flag)).text != value:
+                findings.mistakes.append(f"{flag} is given twice, and one server runs one model: keep one")
             given[option.name] = Given(value, flag)
         elif entry := foreign.get(flag):
             values = [value] if value is not None else [next_value() or "" for _ in range(entry.arity)]

@@ -16,8 +16,6 @@ from speculative.sampler_order import PENALISERS
 from speculative.sampling_params import SamplingParams
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
-# llama.cpp reads no more of them.
-_MOST_BREAKERS = 64
 # The tokens from which Mirostat 1 estimates how steeply the probabilities fall.
 _MIROSTAT_TOKENS = 100
 # llama.cpp reads this seed as "choose one at random".
@@ -91,7 +89,7 @@ def _samplers(vocabulary: Vocabulary, p: SamplingParams) -> Iterator[Any]:
 
 
 def _dry(vocabulary: Vocabulary, p: SamplingParams) -> Any:
-    texts = [text.encode(errors="replace") for text in dict.fromkeys(p.dry_sequence_breakers) if text][:_MOST_BREAKERS]
+    texts = [text.encode(errors="replace") for text in dict.fromkeys(p.dry_sequence_breakers) if text]
     breakers: Any = (ctypes.c_char_p * len(texts))(*texts)
     return llama_cpp.llama_sampler_init_dry(
         vocabulary.handle, p.dry_multiplier, p.dry_base, p.dry_allowed_length, p.dry_window, breakers, len(texts)

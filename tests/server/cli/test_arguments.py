@@ -119,12 +119,12 @@ def test_a_switchs_env_var_has_a_no_form():
 def test_flags_that_change_nothing_share_one_note():
     os.environ.update(LLAMA_ARG_NO_WEBUI="1", LLAMA_ARG_CONTEXT_SHIFT="0")
     found = invoke(
-        *["--jinja", "--prio", "-1", "--cache_reuse=256", "--sleep-idle-seconds", "-1", "--no-webui", "-c", "5"]
+        *["--jinja", "--prio", "-1", "--cache_reuse=256", "--sleep-idle-seconds", "-1", "--no-perf", "-c", "5"]
     )
-    assert found.settings.ctx_size == 5
+    assert (found.settings.ctx_size, found.settings.webui) == (5, False)
     assert found.notes == [
-        "Accepted, with no effect here: --jinja, --prio, --cache-reuse, --sleep-idle-seconds, --no-webui, "
-        "LLAMA_ARG_NO_WEBUI, LLAMA_ARG_CONTEXT_SHIFT"
+        "Accepted, with no effect here: --jinja, --prio, --cache-reuse, --sleep-idle-seconds, --no-perf, "
+        "LLAMA_ARG_CONTEXT_SHIFT"
     ]
 
 
@@ -146,6 +146,7 @@ def test_every_missing_feature_and_mistake_is_named_at_once():
         ("--ngl 99", "did you mean -ngl?"),
         ("-temp 1", "did you mean --temp?"),
         ("--no-web-ui", "did you mean --no-webui?"),
+        ("-m a.gguf --model b.gguf", "--model is given twice"),
         ("-m -c 5", "-m needs a value"),
         ("--port", "--port needs a value"),
         ("model.gguf", "unrecognized arguments: model.gguf"),

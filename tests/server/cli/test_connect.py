@@ -68,9 +68,10 @@ def test_codex_and_its_warning_of_a_small_context(connect, server):
 
 def test_claude_code(connect, server):
     names = "ANTHROPIC_BASE_URL ANTHROPIC_MODEL CLAUDE_CODE_MAX_CONTEXT_TOKENS ANTHROPIC_AUTH_TOKEN"
+    names += " CLAUDE_STREAM_IDLE_TIMEOUT_MS"
     script = f"FORERUN_API_KEY=k\n{connect('claude-code').out}printenv {names}"
     values = subprocess.run(["sh", "-ec", script], capture_output=True, encoding="utf-8", check=True).stdout
-    assert values.splitlines() == [server.url, MODEL, "20000", "k"]
+    assert values.splitlines() == [server.url, MODEL, "20000", "k", "3600000"]
 
 
 def test_aider(connect, server):
