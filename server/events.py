@@ -48,6 +48,18 @@ class TokenLogprob:
     piece: bytes
     logprob: float
     top: tuple["TokenLogprob", ...] = ()
+    # Whether it is of the distribution after the samplers, and not the model's own.
+    sampled: bool = False
+    # False for a control token, which adds nothing to the text.
+    spoken: bool = True
+
+
+@dataclass(frozen=True)
+class PromptLogprobs:
+    """Comes before the reply, if it was asked for. Nothing predicts a prompt's first token."""
+
+    first_piece: bytes
+    rest: tuple[TokenLogprob, ...]
 
 
 @dataclass(frozen=True)
@@ -77,6 +89,11 @@ class Usage:
     generation_seconds: float = 0.0
     drafted: Mapping[str, int] = field(default_factory=dict)
     accepted: Mapping[str, int] = field(default_factory=dict)
+    # The last one that it ran in.
+    slot: int = -1
+
+    def fills(self, context: int) -> bool:
+        return self.prompt_tokens + self.completion_tokens >= context
 
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -92,5 +109,5 @@ class Finished:
     reasoning_tokens: int = 0
 
 
-ReplyEvent = Text | Reasoning | CallStart | CallArguments | CallEnd | TokenLogprob
+ReplyEvent = Text | Reasoning | CallStart | CallArguments | CallEnd | TokenLogprob | PromptLogprobs
 Event = ReplyEvent | Progress | KeepAlive | Finished

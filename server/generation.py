@@ -56,9 +56,9 @@ class Generation:
     Iteration raises RequestError if a choice fails or the request is cancelled, after the events that came before.
     """
 
-    def __init__(self, doorbell: Doorbell, prompt_sizes: list[int], choices: int, max_unread: int) -> None:
-        # The length in tokens of each prompt. There is one prompt, except on the text completion routes.
-        self.prompt_sizes = prompt_sizes
+    def __init__(self, doorbell: Doorbell, prompts: list[tuple[int, ...]], choices: int, max_unread: int) -> None:
+        # There is one prompt, except on the text completion routes.
+        self.prompts = prompts
         self.choices = choices
         # Each choice's tokens so far. The worker appends, so they may be ahead of the events.
         self.tokens: list[list[int]] = [[] for _ in range(choices)]
@@ -78,7 +78,7 @@ class Generation:
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(self.prompt_sizes)
+        return sum(map(len, self.prompts))
 
     @property
     def failed(self) -> bool:
@@ -179,7 +179,8 @@ class PromptOnlyListener(ChoiceListener):
     """For a limit of zero tokens, which warms the cache. A step always samples one token, so it is dropped here."""
 
     def emitted(self, tokens: tuple[int, ...], sources: tuple[str, ...]) -> None:
-        pass
+        if self._decoder.scorer:
+            self._generation.push(self._choice, [self._decoder.scorer.result()])
 
     def finished(self, reason: str, usage: Usage) -> None:
         self._generation.push(self._choice, [Finished("length", replace(usage, completion_tokens=0))])

@@ -51,6 +51,12 @@ class Conversation:
     thinking: bool | None = None
     reasoning_effort: str | None = None
     reasoning_budget: int | None = None
+    reasoning_budget_message: str | None = None
+    reasoning_format: str | None = None
+    # Whether a last assistant message is continued. With "content" its thought is over, even if no answer has begun.
+    prefill: bool | Literal["content"] | None = None
+    # False leaves out the start of the assistant's turn.
+    generation_prompt: bool = True
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,9 @@ class GenerationRequest:
     n: int = 1
     # How many alternatives to report with each token's log probability. None reports nothing.
     logprobs: int | None = None
+    # Whether those are taken after the samplers, and whether they also cover the prompt and the end token.
+    post_sampling: bool = False
+    score_prompt: bool = False
     output_format: OutputFormat | None = None
     cache_prompt: bool = True
     # Who asks: a digest of the API key, or empty. Nothing is shared between owners, or between salts.

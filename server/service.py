@@ -2,7 +2,9 @@
 
 import asyncio
 import time
+import zlib
 from collections.abc import Callable, Sequence
+from importlib.metadata import version
 
 from server.chat import ChatFormat, Prompt, ReplyDecoder
 from server.chat.decoder import Promises
@@ -37,6 +39,7 @@ class Service:
         self.started = int(time.time())
         self.model_names = settings.alias or (_default_name(settings, engine, model_path),)
         self.model_name = self.model_names[0]
+        self.system_fingerprint = _system_fingerprint(engine)
         # The most tokens that one request can hold, prompt and reply together.
         self.context_limit = engine.traits.n_ctx_seq
         self.chat = ChatFormat(engine.vocabulary, settings)
@@ -61,8 +64,16 @@ class Service:
         promises = plans[0].decoders[0].promises
         if promises:
             await self._refuse_uncheckable(promises)
-        sizes = [len(plan.tokens) for plan in plans]
-        generation = Generation(self._doorbell, sizes, choices, self.settings.max_unread_events)
+        # A token's number and its spelling, for itself and for each alternative.
+        scores = sum(
+            2 * len(p.tokens) * (2 + (p.request.logprobs or 0)) * p.request.n for p in plans if p.request.score_prompt
+        )
+        check_limit(
+            self.settings, "max_json_values", scores, "Too many values in the scores of the prompts", "logprobs"
+        )
+        generation = Generation(
+            self._doorbell, [plan.tokens for plan in plans], choices, self.settings.max_unread_events
+        )
         pairs = [(plan, decoder) for plan in plans for decoder in plan.decoders]
         jobs = [_job(plan, decoder, generation, choice) for choice, (plan, decoder) in enumerate(pairs)]
 
@@ -127,9 +138,17 @@ def _job(plan: Plan, decoder: ReplyDecoder, generation: Generation, choice: int)
         hints=plan.hints,
         owner=plan.request.owner,
         cache_salt=plan.request.cache_salt,
-        cache_prompt=plan.request.cache_prompt,
+        # The cache keeps no logits.
+        cache_prompt=plan.request.cache_prompt and not decoder.scorer,
+        scorer=decoder.scorer,
         slot=plan.request.slot,
     )
+
+
+def _system_fingerprint(engine: Engine) -> str:
+    """It changes with whatever may give a seed another text. llama-server's starts with a b too."""
+    makers = [version("forerun"), dict(engine.identity), engine.description.get("cpu_kernels")]
+    return f"build-{zlib.crc32(repr(makers).encode()):08x}"
 
 
 def _default_name(settings: ServerSettings, engine: Engine, model_path: str) -> str:

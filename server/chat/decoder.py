@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from server.chat.logprobs import token_logprob
+from server.chat.logprobs import PromptScorer, StopHold, sampled_logprob, token_logprob
 from server.chat.splitter import Part, ReplyShape, Splitter, Turning
 from server.chat.steering import Constraints, Steering
 from server.chat.stops import StopFilter
-from server.events import CallEnd, Event, Finished, FinishReason, Reasoning, ReplyEvent, Text, Usage
+from server.events import CallEnd, Event, Finished, FinishReason, Reasoning, ReplyEvent, Text, TokenLogprob, Usage
 from speculative import Sampler, Vocabulary
 from speculative.decoder import Logits
 
@@ -39,6 +39,9 @@ class ReplyPlan:
     constraints: Constraints = Constraints()  # noqa: RUF009
     stop: tuple[str, ...] = ()
     logprobs: int | None = None
+    post_sampling: bool = False
+    # The prompt, if its tokens get log probabilities too.
+    scored: tuple[int, ...] = ()
     # The hidden tokens that are part of a stop string.
     stopping: frozenset[int] = frozenset()
     # Where thoughts go.
@@ -55,6 +58,9 @@ class ReplyDecoder:
         self.promises = plan.promises
         self._answer = [plan.promises.prefill]
         self._sampler = sampler
+        self.scorer = PromptScorer(plan.vocabulary, plan.scored, plan.logprobs or 0) if plan.scored else None
+        self._scores_due = self.scorer
+        self._hold = StopHold(plan.stop) if plan.stop and plan.logprobs is not None else None
         self._remaining = max_tokens
         self._end_tokens = plan.vocabulary.end_tokens
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
@@ -75,8 +81,12 @@ class ReplyDecoder:
 
     def pick(self, logits: Logits) -> int:
         token = self._steering.in_place_of(self._sampler.sample(logits, self._steering.mask()))
-        if self._plan.logprobs is not None and token not in self._end_tokens:
-            self._events.append(token_logprob(self._plan.vocabulary, logits, token, self._plan.logprobs))
+        if self._scores_due:
+            self._events.append(self._scores_due.result())
+            self._scores_due = None
+        # Evaluation tools take the last entry for the reply's, so after a scored prompt even an end token has one.
+        if self._plan.logprobs is not None and (self.scorer or token not in self._end_tokens):
+            self._events.append(self._logprob(logits, token, self._plan.logprobs))
         return token
 
     def accept(self, token: int) -> str | None:
@@ -86,7 +96,7 @@ class ReplyDecoder:
             self._steering.accept(token)
             hidden = token in self._plan.hidden and (self._splitter.thinking or token not in self._plan.stopping)
             self._read("" if hidden else self._utf8.decode(self._plan.vocabulary.piece(token)))
-        self._undrained.append(self._events)
+        self._undrained.append(self._hold.pass_on(self._events) if self._hold else self._events)
         self._events = []
         if self._remaining is not None:
             self._remaining -= 1
@@ -121,7 +131,16 @@ class ReplyDecoder:
         outcome: FinishReason = (
             "length" if cut and not self._stops.matched else "tool_calls" if self._called else "stop"
         )
-        return [*self._events, Finished(outcome, usage, self._stops.matched, self._steering.reasoning_tokens)]
+        held = self._hold.finish(stopped=bool(self._stops.matched)) if self._hold else []
+        return [*held, *self._events, Finished(outcome, usage, self._stops.matched, self._steering.reasoning_tokens)]
+
+    def _logprob(self, logits: Logits, token: int, alternatives: int) -> TokenLogprob:
+        plan = self._plan
+        if plan.post_sampling:
+            entry = sampled_logprob(plan.vocabulary, self._sampler, token, alternatives)
+        else:
+            entry = token_logprob(plan.vocabulary, logits, token, alternatives)
+        return replace(entry, spoken=False) if token in plan.hidden else entry
 
     def _read(self, text: str) -> None:
         self._route(self._splitter.feed(text))

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from server.chat.arguments.syntax import to_json
 from server.chat.decoder import ReplyDecoder, ReplyPlan
@@ -44,6 +44,18 @@ class ChatFormat:
         traits = self._prompter.traits
         self.template_source = self._prompter.template.source
         self.dialect_name = traits.dialect.name
+        # What the template itself can show, under llama-server's names.
+        self.capabilities = {
+            "supports_string_content": not traits.content_as_parts,
+            "supports_typed_content": traits.content_as_parts,
+            "supports_system_role": traits.system,
+            "supports_tools": traits.lists_tools,
+            "supports_tool_calls": traits.tool_role,
+            "supports_parallel_tool_calls": traits.parallel_calls,
+            "supports_object_arguments": traits.tool_role and traits.arguments != "text",
+            "supports_preserve_reasoning": traits.reasoning_key is not None,
+            "supports_reasoning_effort": bool(traits.switches.efforts),
+        }
         thoughts = f"thoughts start with {traits.thinking.open}" if traits.thinks else "it has no thoughts"
         logger.info("Chat template: tool calls use the %s dialect, and %s.", self.dialect_name, thoughts)
 
@@ -52,9 +64,9 @@ class ChatFormat:
 
     def prepare(self, request: GenerationRequest) -> Prepared:
         prompt, opening = self._render(request)
-        return Prepared(
-            prompt.text, prompt.tokens, prompt.boundaries, self._planner.plan(request, opening, _scope(request))
-        )
+        plan = self._planner.plan(request, opening, _scope(request))
+        scored = prompt.tokens if request.score_prompt else ()
+        return Prepared(prompt.text, prompt.tokens, prompt.boundaries, replace(plan, scored=scored))
 
     def _render(self, request: GenerationRequest) -> tuple[Prompt, Opening | None]:
         if not isinstance(request.input, Conversation):

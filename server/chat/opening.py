@@ -29,7 +29,9 @@ def find_opening(rendered: str, traits: Traits, *, thinking_wanted: bool) -> Ope
     )
 
 
-def continue_with(rendered: str, opening: Opening, begun: Message, guard: Guard) -> tuple[str, Opening]:
+def continue_with(
+    rendered: str, opening: Opening, begun: Message, guard: Guard, thought_over: bool
+) -> tuple[str, Opening]:
     """The prompt with the start of the reply. A thought in it takes the place of the template's own."""
     thinking, answer, gap = opening.traits.thinking, begun.content, ""
     if not begun.reasoning and answer.lstrip().startswith(thinking.open):
@@ -38,7 +40,7 @@ def continue_with(rendered: str, opening: Opening, begun: Message, guard: Guard)
         closed, gap = bool(close), rest.removesuffix(answer)
     elif begun.reasoning or opening.in_thought:
         # A template that sets the tags on lines of their own ends its prompt with a newline.
-        newline, closed = "\n" * rendered.endswith("\n"), bool(answer)
+        newline, closed = "\n" * rendered.endswith("\n"), bool(answer) or thought_over
         thought, gap = newline + begun.reasoning + newline * closed, newline * 2
     else:
         return _answering(rendered, opening, answer, guard)

@@ -48,7 +48,8 @@ class Planner:
                 constraints = Constraints(grammar.start, binding=True)
         hidden = frozenset() if self._settings.special else self._hidden
         in_stops = {self._vocabulary.special_tokens[s] for stop in request.stop for s in self._special.findall(stop)}
-        thoughts = self._settings.reasoning_format
+        asked = request.input.reasoning_format if isinstance(request.input, Conversation) else None
+        thoughts = asked or self._settings.reasoning_format
         return ReplyPlan(
             self._vocabulary,
             hidden,
@@ -56,6 +57,7 @@ class Planner:
             constraints,
             request.stop,
             request.logprobs,
+            post_sampling=request.post_sampling,
             stopping=hidden & in_stops,
             as_reasoning=thoughts != "none",
             as_text=thoughts in ("none", "deepseek-legacy"),
@@ -111,7 +113,9 @@ class Planner:
             thought_close=self._thought_endings(thinking, "", may_call=bool(tools))[0],
         )
         if constraints.reasoning_budget is not None:
-            endings = self._thought_endings(thinking, self._settings.reasoning_budget_message, may_call=bool(tools))
+            message = conversation.reasoning_budget_message
+            message = self._settings.reasoning_budget_message if message is None else message
+            endings = self._thought_endings(thinking, message, may_call=bool(tools))
             constraints = replace(constraints, thought_endings=endings)
         if tools or binding:
             rules = ReplyRules(

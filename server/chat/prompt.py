@@ -57,7 +57,8 @@ class Prompter:
     def prompt(self, conversation: Conversation, scope: str, instructions: str = "") -> tuple[Prompt, Opening]:
         """`instructions` follow the conversation's own system text."""
         guard, switches = self._tokenizer.guard, self.traits.switches
-        messages, begun = _split_prefill(conversation.messages, prefill=self._settings.prefill_assistant)
+        prefill = bool(conversation.prefill or self._settings.prefill_assistant)
+        messages, begun = _split_prefill(conversation.messages, prefill=prefill)
         if not messages and not begun:
             raise RequestError("There is no message to answer.", param="messages")
         turns = [read_turn(message, guard, self.traits.thinking) for message in messages]
@@ -66,11 +67,14 @@ class Prompter:
         leading = next((index for index, turn in enumerate(turns) if turn.role != "system"), len(turns))
         added = (guard.text(instructions), "" if thinking_wanted else switches.off_command)
         turns[leading:leading] = [Turn("system", text) for text in added if text]
-        rendered, traits = self._render(conversation, turns, variables, scope)
+        # A message that is continued begins as the model's turn does.
+        rendered, traits = self._render(
+            replace(conversation, generation_prompt=True) if begun else conversation, turns, variables, scope
+        )
         offsets = find_boundaries(rendered, turns, traits)
         opening = find_opening(rendered, traits, thinking_wanted=thinking_wanted)
         if begun:
-            rendered, opening = continue_with(rendered, opening, begun, guard)
+            rendered, opening = continue_with(rendered, opening, begun, guard, conversation.prefill == "content")
 
         tokens, positions = self._tokenizer.tokenize(rendered, offsets, scope)
         bos = self._vocabulary.bos
@@ -90,7 +94,10 @@ class Prompter:
             listed = partial(self._tools.fitted, scope=scope) if traits.lists_tools else as_given
             tools = [] if unwanted else [guard.value(listed(tool)) for tool in conversation.tools]
             shaped = normalise(turns, tools, traits, keep_reasoning=variables["preserve_thinking"] is not False)
-            given = {"messages": template_messages(shaped, traits), "add_generation_prompt": True}
+            given = {
+                "messages": template_messages(shaped, traits),
+                "add_generation_prompt": conversation.generation_prompt,
+            }
             if tools and traits.lists_tools:
                 given["tools"] = tools
             return self.template.render(guard.value(variables) | given), traits

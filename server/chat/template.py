@@ -61,9 +61,11 @@ class ChatTemplate:
     def render(self, variables: Mapping[str, Any]) -> str:
         _deadline.set(time.thread_time() + MAX_CPU_SECONDS)
         today = {"date_string": _format_now("%d %b %Y"), "datetime": _format_now("%b %d %Y")}
+        # Firefunction's template joins this to its text, tools or not.
+        given = {**today, "functions": "", **variables, "bos_token": self.bos, "eos_token": self._eos}
         parts, size = [], 0
         try:
-            for part in self._template.generate({**today, **variables, "bos_token": self.bos, "eos_token": self._eos}):
+            for part in self._template.generate(given):
                 parts.append(part)
                 size += len(part)
                 if size > MAX_CHARACTERS:

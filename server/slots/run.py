@@ -51,6 +51,7 @@ class Run:
         self.purged = False
         self.parked = False
         self.ended = False
+        self.slot_id = -1
         self.cached = 0
         self.emitted = 0
         self.counts = DraftCounts()
@@ -88,6 +89,7 @@ class Run:
             generation_seconds=self.last_token - self.first_token if self.first_token else 0.0,
             drafted=Counter(self.counts.drafted),
             accepted=Counter(self.counts.accepted),
+            slot=self.slot_id,
         )
 
 

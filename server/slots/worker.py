@@ -70,7 +70,7 @@ class Worker:
             self.fail(run, error)
             return
         insort(self.running, (run, slot), key=lambda pair: pair[0].number)
-        run.parked = False
+        run.parked, run.slot_id = False, slot.id
         if not first:
             logger.info("Resumed with %d of %d tokens", reused, len(run.tokens), extra=run.tag)
             return

@@ -15,7 +15,7 @@ END = Finished("stop", Usage())
 
 
 def generation(doorbell=None, max_unread=100):
-    made = Generation(doorbell or Doorbell(asyncio.get_running_loop()), [1], 1, max_unread)
+    made = Generation(doorbell or Doorbell(asyncio.get_running_loop()), [(0,)], 1, max_unread)
     made.on_cancel = Mock()
     return made
 
