@@ -9,7 +9,18 @@ from typing import Any, Literal
 
 from server.api.exchange import sse
 from server.errors import RequestError
-from server.events import CallArguments, CallEnd, CallStart, Event, Finished, KeepAlive, Progress, Reasoning, Text
+from server.events import (
+    CallArguments,
+    CallEnd,
+    CallStart,
+    Event,
+    Finished,
+    KeepAlive,
+    Progress,
+    Reasoning,
+    Text,
+    TokenLogprob,
+)
 
 Json = dict[str, Any]
 BlockKind = Literal["reasoning", "text", "call"]
@@ -22,6 +33,9 @@ class Block:
     call_id: str = ""
     name: str = ""
     fragments: list[str] = field(default_factory=list)
+    # Those from `latest` on came with the last fragment.
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    latest: int = 0
 
     @property
     def text(self) -> str:
@@ -44,6 +58,8 @@ class BlockWriter(ABC):
     def __init__(self) -> None:
         self._open: Block | None = None
         self._count = 0
+        # They wait for their text, which may be held back.
+        self._logprobs: list[TokenLogprob] = []
 
     def open(self) -> str:
         return self.encode(self.started())
@@ -77,6 +93,8 @@ class BlockWriter(ABC):
                 return self._extend("call", text)
             case CallEnd():
                 return self._close(complete=True)
+            case TokenLogprob():
+                self._logprobs.append(event)
             case Progress() | KeepAlive():
                 return [self.keep_alive()]
             case Finished():
@@ -87,6 +105,9 @@ class BlockWriter(ABC):
         events = [] if self._open and self._open.kind == kind else self._close_prose() + self._begin(kind)
         assert self._open is not None
         self._open.fragments.append(text)
+        self._open.latest = len(self._open.logprobs)
+        self._open.logprobs += self._logprobs
+        self._logprobs = []
         return [*events, self.grew(self._open, text)]
 
     def _begin(self, kind: BlockKind, call_id: str = "", name: str = "") -> list[Json]:

@@ -8,10 +8,14 @@ from fastapi.responses import JSONResponse
 from server.api import shapes
 from server.api.chat_body import ChatBody
 from server.api.chunks import ChunkWriter, Json, envelope, whole_reply
+from server.api.custom_tools import custom_input
+from server.api.echoes import verbose
 from server.api.exchange import EventStream, collect, get_service, owner, read_body, request_id
 from server.api.openapi import describe
 from server.api.replies import Reply, token_logprob
-from server.events import CallArguments, CallStart, Event, Reasoning, Text, TokenLogprob
+from server.events import CallArguments, CallEnd, CallStart, Event, Finished, Reasoning, Text, TokenLogprob
+from server.generation import Generation
+from server.request import ToolCall
 
 router = APIRouter()
 
@@ -25,26 +29,37 @@ async def chat_completions(http: Request) -> Response:
     request = body.translate(request_id(http), owner(http))
     generation = await service.start(request)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    head = envelope(f"chatcmpl-{request.id}", kind, service.model_name)
+    head = envelope(f"chatcmpl-{request.id}", kind, service)
+    extra = await verbose(service, body.verbose, [request], generation)
     if body.stream:
-        return EventStream(generation, ChatWriter(head, body), merge=not body.return_sources)
+        return EventStream(generation, ChatWriter(head, body, generation, extra), merge=not body.return_sources)
     replies = await collect(http, generation)
-    choices = [_choice(index, reply, request.logprobs is not None) for index, reply in enumerate(replies)]
-    return JSONResponse(whole_reply(head, choices, replies, request.n))
+    choices = [_choice(index, reply, body, request.logprobs is not None) for index, reply in enumerate(replies)]
+    return JSONResponse(whole_reply(head, choices, replies, request.n) | extra)
 
 
-def _choice(index: int, reply: Reply, with_logprobs: bool) -> Json:
+def _choice(index: int, reply: Reply, body: ChatBody, with_logprobs: bool) -> Json:
     message: Json = {"role": "assistant", "content": reply.text or (None if reply.calls else "")}
     if reply.reasoning:
         message["reasoning_content"] = reply.reasoning
-    if reply.calls:
-        message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in reply.calls]
+    if reply.calls and body.functions:
+        message["function_call"] = _call(reply.calls[0])["function"]
+    elif reply.calls:
+        message["tool_calls"] = [_custom(c) if c.name in body.custom_names else _call(c) for c in reply.calls]
     logprobs = _logprobs(reply.logprobs) if with_logprobs else None
-    return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": reply.finished.reason}
+    return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": _reason(reply.finished, body)}
 
 
-def _call(call_id: str, name: str, arguments: str) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+def _call(call: ToolCall) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _custom(call: ToolCall) -> Json:
+    return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": custom_input(call.arguments)}}
+
+
+def _reason(finished: Finished, body: ChatBody) -> str:
+    return "function_call" if body.functions and finished.reason == "tool_calls" else finished.reason
 
 
 def _logprobs(tokens: Sequence[TokenLogprob]) -> Json:
@@ -52,27 +67,43 @@ def _logprobs(tokens: Sequence[TokenLogprob]) -> Json:
 
 
 class ChatWriter(ChunkWriter):
-    def __init__(self, head: Json, body: ChatBody) -> None:
-        super().__init__(head, body)
-        self._choices = body.choices
-        self._with_sources = body.return_sources
+    def __init__(self, head: Json, body: ChatBody, generation: Generation, last: Json) -> None:
+        super().__init__(head, body, generation, last)
+        self._chat = body
+        self._custom_names = body.custom_names
+        # By choice. A custom tool's input is known only once the JSON around it is whole.
+        self._custom_calls: dict[int, tuple[CallStart, list[str]]] = {}
 
     def open(self) -> str:
-        opening = {"delta": {"role": "assistant", "content": ""}}
-        return "".join(self.chunk(choice, opening) for choice in range(self._choices))
+        opening = {"delta": {"role": "assistant", "content": None}}
+        return "".join(self.chunk(choice, opening) for choice in range(self._chat.choices))
 
     def content(self, choice: int, event: Event) -> str:
         match event:
             case Text(text, source) | Reasoning(text, source):
                 fields = {"delta": {"content" if isinstance(event, Text) else "reasoning_content": text}}
-                return self.chunk(choice, fields, source=source) if self._with_sources else self.chunk(choice, fields)
+                return self.chunk(choice, fields, **({"source": source} if self._chat.return_sources else {}))
+            case CallStart(name=name) if name in self._custom_names:
+                self._custom_calls[choice] = event, []
+                return ""
+            case CallArguments(_, text) if choice in self._custom_calls:
+                self._custom_calls[choice][1].append(text)
+                return ""
+            case CallEnd(index) if choice in self._custom_calls:
+                start, fragments = self._custom_calls.pop(choice)
+                call = {"index": index, **_custom(ToolCall(start.id, start.name, "".join(fragments)))}
             case CallStart(index, call_id, name):
-                call = {"index": index, **_call(call_id, name, "")}
+                self._custom_calls.pop(choice, None)
+                call = {"index": index, **_call(ToolCall(call_id, name, ""))}
             case CallArguments(index, text):
                 call = {"index": index, "function": {"arguments": text}}
             case _:
                 return ""
-        return self.chunk(choice, {"delta": {"tool_calls": [call]}})
+        delta = {"function_call": call["function"]} if self._chat.functions else {"tool_calls": [call]}
+        return self.chunk(choice, {"delta": delta})
+
+    def finish_reason(self, finished: Finished) -> str:
+        return _reason(finished, self._chat)
 
     def nothing(self) -> Json:
         return {"delta": {}}

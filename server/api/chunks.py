@@ -7,15 +7,23 @@ from typing import Any
 from server.api.exchange import sse
 from server.api.failures import error_body
 from server.api.openai_body import CompletionFields
-from server.api.replies import Reply, openai_usage, prompt_progress, timings
+from server.api.replies import Reply, RunningTimings, openai_usage, prompt_progress, timings
 from server.errors import RequestError
 from server.events import Event, Finished, KeepAlive, Progress, TokenLogprob
+from server.generation import Generation
+from server.service import Service
 
 Json = dict[str, Any]
 
 
-def envelope(reply_id: str, kind: str, model: str) -> Json:
-    return {"id": reply_id, "object": kind, "created": int(time.time()), "model": model}
+def envelope(reply_id: str, kind: str, service: Service) -> Json:
+    return {
+        "id": reply_id,
+        "object": kind,
+        "created": int(time.time()),
+        "model": service.model_name,
+        "system_fingerprint": service.system_fingerprint,
+    }
 
 
 def whole_reply(head: Json, choices: list[Json], replies: list[Reply], n: int) -> Json:
@@ -26,7 +34,10 @@ def whole_reply(head: Json, choices: list[Json], replies: list[Reply], n: int) -
 class ChunkWriter(ABC):
     """A `StreamWriter` for chunks that each hold one choice."""
 
-    def __init__(self, head: Json, body: CompletionFields) -> None:
+    def __init__(self, head: Json, body: CompletionFields, generation: Generation, last: Json) -> None:
+        """`last` is added to each choice's last chunk."""
+        self._last = last
+        self._running = RunningTimings(generation) if body.timings_per_token else None
         self._head = head
         self._body = body
         self._finished: dict[int, Finished] = {}
@@ -49,9 +60,14 @@ class ChunkWriter(ABC):
 
     def counts(self, finished: Finished) -> Json:
         """What a choice's last chunk carries beside it."""
-        return {"timings": timings(finished.usage)}
+        return {"timings": timings(finished.usage), **self._last}
+
+    def finish_reason(self, finished: Finished) -> str:
+        return finished.reason
 
     def write(self, choice: int, event: Event) -> str:
+        if self._running:
+            self._running.note(choice, event)
         match event:
             case TokenLogprob():
                 self._logprobs.setdefault(choice, []).append(event)
@@ -66,7 +82,7 @@ class ChunkWriter(ABC):
                 return self.chunk(choice, self.nothing())
             case Finished():
                 self._finished[choice] = event
-                fields = {**self.nothing(), "finish_reason": event.reason}
+                fields = {**self.nothing(), "finish_reason": self.finish_reason(event)}
                 return self.chunk(choice, fields, **self.counts(event))
         return self.content(choice, event)
 
@@ -74,7 +90,8 @@ class ChunkWriter(ABC):
         tokens = self._logprobs.pop(choice, None)
         logprobs = self.logprobs(choice, tokens) if tokens else None
         only = {"index": choice, "logprobs": logprobs, "finish_reason": None, **fields}
-        return sse({**self._head, "choices": [only], **extra})
+        running = self._running.fields(choice) if self._running else {}
+        return sse({**self._head, "choices": [only], **running, **extra})
 
     def close(self) -> str:
         finished = [event for _, event in sorted(self._finished.items())]

@@ -1,7 +1,7 @@
 """OpenAI's text completions: a raw prompt, with no template."""
 
-from collections.abc import Sequence
-from itertools import accumulate
+import asyncio
+from dataclasses import replace
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
@@ -9,12 +9,15 @@ from pydantic import Field
 
 from server.api import shapes
 from server.api.chunks import ChunkWriter, Json, envelope, whole_reply
+from server.api.echoes import verbose
 from server.api.exchange import EventStream, collect, get_service, owner, read_body, request_id
 from server.api.openapi import describe
 from server.api.prompts import PromptFields
-from server.api.replies import openai_usage, token_logprob
-from server.errors import RequestError
-from server.events import Event, Finished, Text, TokenLogprob
+from server.api.refusals import EVERYWHERE, each, unsupported
+from server.api.replies import Reply, openai_usage
+from server.api.text_logprobs import TextLogprobs
+from server.events import Event, Finished, PromptLogprobs, Text, TokenLogprob
+from server.generation import Generation
 from server.request import GenerationRequest
 from server.service import Service
 
@@ -22,9 +25,11 @@ router = APIRouter()
 
 
 class CompletionBody(PromptFields):
+    refused = EVERYWHERE | each("put the model's fill-in markers in the prompt", "suffix")
+
     logprobs: int | None = Field(None, ge=0, description="How many alternatives to report with each token.")
-    echo: bool | None = Field(None, description="Put the prompt before the text. Not with logprobs.")
-    suffix: str | None = Field(None, description="Not supported: it must be empty.")
+    echo: bool | None = Field(None, description="Put the prompt before the text, and its tokens in `logprobs`.")
+    best_of: int | None = Field(None, description="It must be n.")
 
 
 @router.post("/v1/completions", openapi_extra=describe(CompletionBody, shapes.TextCompletion, streams=True))
@@ -32,28 +37,32 @@ async def completions(http: Request) -> Response:
     """Continue one or more raw prompts."""
     service = get_service(http)
     body = await read_body(http, CompletionBody)
-    if body.suffix:
-        raise RequestError("suffix is not supported: put the model's fill-in markers in the prompt.", param="suffix")
-    if body.echo and body.logprobs is not None:
-        raise RequestError("echo with logprobs is not supported: a prompt has no log probabilities.", param="echo")
+    if body.best_of not in (None, 1, body.choices):
+        raise unsupported("best_of", "ask for that many with n, and choose by their logprobs")
     requests = await body.requests(service, request_id(http), owner(http), body.logprobs)
+    with_logprobs = requests[0].logprobs is not None
+    requests = [replace(request, score_prompt=bool(body.echo) and with_logprobs) for request in requests]
     prompts = [await _prompt_text(service, request) if body.echo else "" for request in requests]
     echoes = [prompt for prompt in prompts for _ in range(body.choices)]
     generation = await service.start(*requests)
-    head = envelope(f"cmpl-{request_id(http)}", "text_completion", service.model_name)
+    head = envelope(f"cmpl-{request_id(http)}", "text_completion", service)
+    extra = await verbose(service, body.verbose, requests, generation)
     if body.stream:
-        return EventStream(generation, TextWriter(head, body, echoes))
+        return EventStream(generation, TextWriter(head, body, generation, extra, echoes, requests[0].score_prompt))
     replies = await collect(http, generation)
-    choices = [
-        {
-            "index": index,
-            "text": echoes[index] + reply.text,
-            "logprobs": None if requests[0].logprobs is None else _logprobs(reply.logprobs, 0),
-            "finish_reason": reply.finished.reason,
-        }
-        for index, reply in enumerate(replies)
-    ]
-    return JSONResponse(whole_reply(head, choices, replies, body.choices))
+
+    def respond() -> Response:
+        choices = [_choice(index, reply, echoes[index], with_logprobs) for index, reply in enumerate(replies)]
+        return JSONResponse(whole_reply(head, choices, replies, body.choices) | extra)
+
+    # The scores of long prompts are many, and other streams must not wait for them.
+    return await asyncio.to_thread(respond) if with_logprobs else respond()
+
+
+def _choice(index: int, reply: Reply, echo: str, with_logprobs: bool) -> Json:
+    prompt = next((event for event in reply.events if isinstance(event, PromptLogprobs)), None)
+    logprobs = TextLogprobs(echo).lists(reply.logprobs, prompt) if with_logprobs else None
+    return {"index": index, "text": echo + reply.text, "logprobs": logprobs, "finish_reason": reply.finished.reason}
 
 
 async def _prompt_text(service: Service, request: GenerationRequest) -> str:
@@ -63,28 +72,23 @@ async def _prompt_text(service: Service, request: GenerationRequest) -> str:
     return str(prompt)
 
 
-def _logprobs(tokens: Sequence[TokenLogprob], offset: int) -> Json:
-    """OpenAI's parallel lists, and beside them the `content` that llama-server gives."""
-    content = [token_logprob(token) for token in tokens]
-    return {
-        "tokens": [item["token"] for item in content],
-        "token_logprobs": [item["logprob"] for item in content],
-        "top_logprobs": [{other["token"]: other["logprob"] for other in item["top_logprobs"]} for item in content],
-        "text_offset": list(accumulate((len(item["token"]) for item in content), initial=offset))[:-1],
-        "content": content,
-    }
-
-
 class TextWriter(ChunkWriter):
-    def __init__(self, head: Json, body: CompletionBody, echoes: list[str]) -> None:
-        super().__init__(head, body)
+    def __init__(
+        self, head: Json, body: CompletionBody, generation: Generation, last: Json, echoes: list[str], scored: bool
+    ) -> None:
+        """A `scored` prompt is echoed when its scores come, and any other at once."""
+        super().__init__(head, body, generation, last)
         self._echoes = echoes
-        self._offsets = [0] * len(echoes)
+        self._scored = scored
+        self._lists = [TextLogprobs(echo) for echo in echoes]
 
     def open(self) -> str:
-        return "".join(self.chunk(choice, {"text": text}) for choice, text in enumerate(self._echoes) if text)
+        echoes = () if self._scored else enumerate(self._echoes)
+        return "".join(self.chunk(choice, {"text": text}) for choice, text in echoes if text)
 
     def content(self, choice: int, event: Event) -> str:
+        if isinstance(event, PromptLogprobs):
+            return self.chunk(choice, {"text": self._echoes[choice], "logprobs": self._lists[choice].lists((), event)})
         return self.chunk(choice, {"text": event.text}) if isinstance(event, Text) else ""
 
     def counts(self, finished: Finished) -> Json:
@@ -95,6 +99,4 @@ class TextWriter(ChunkWriter):
         return {"text": ""}
 
     def logprobs(self, choice: int, tokens: list[TokenLogprob]) -> Json:
-        logprobs = _logprobs(tokens, self._offsets[choice])
-        self._offsets[choice] += sum(map(len, logprobs["tokens"]))
-        return logprobs
+        return self._lists[choice].lists(tokens)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from server.api.attachments import file_text
@@ -50,6 +50,20 @@ def thinking_text(content: GivenContent) -> str:
     return "\n".join(text for text in texts if isinstance(text, str))
 
 
+def keep_thoughts(messages: Sequence[Message], turns: int) -> tuple[Message, ...]:
+    """Only those of the last turns. A turn runs from one user's message to the next, through any calls."""
+    starts = [at for at, message in enumerate(messages) if message.role == "user"]
+    cut = starts[-turns] if turns <= len(starts) else 0
+    return (*(replace(message, reasoning="") for message in messages[:cut]), *messages[cut:])
+
+
+def referenced_tools(content: GivenContent) -> list[str]:
+    """The deferred tools that a search has found."""
+    parts = () if content is None or isinstance(content, str) else content
+    references = (part for part in parts if not isinstance(part, str) and part.get("type") == "tool_reference")
+    return [name for part in references if isinstance(name := part.get("tool_name") or part.get("name"), str)]
+
+
 def unread_note(kind: str) -> Content:
     """`kind` is our word, never the client's, since it goes into the prompt and the log."""
     return Content(f"[{kind} omitted: this model can only read text]", kind)
@@ -92,6 +106,8 @@ def _read_part(part: Mapping[str, Any]) -> Content:
             raise RequestError("The text of a content part must be a string.", param="content")
         misplaced = text is None and any(part[key] for key in part.keys() - {"type", "cache_control"})
         return unread_note("part") if misplaced else Content(text or "")
+    if names := referenced_tools([part]):
+        return Content(names[0])
     if (attached := file_text(part)) is not None:
         return Content(attached)
     if media := next((word for stem, word in _MEDIA.items() if stem in kind), None):

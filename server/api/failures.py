@@ -26,7 +26,7 @@ def error_body(error: RequestError) -> dict[str, Any]:
     kind = _TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
     details: dict[str, Any] = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
     if isinstance(error, ContextOverflowError):
-        details |= {"n_prompt_tokens": error.tokens, "n_ctx": error.limit}
+        details |= {"type": "exceed_context_size_error", "n_prompt_tokens": error.tokens, "n_ctx": error.limit}
     return {"error": details}
 
 

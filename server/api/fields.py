@@ -1,20 +1,28 @@
 """Request fields and translations that the protocols have in common."""
 
 import json
-import logging
 import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Json, StrictBool, StrictInt
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    Json,
+    StrictBool,
+    StrictInt,
+    model_validator,
+)
 
 from server.api.content import read_content
+from server.api.refusals import EVERYWHERE, Refusals, refuse, unsupported
 from server.errors import RequestError
-from server.logs import warn_once
-from server.request import OutputFormat
-from speculative.sampler_order import read_order
-
-logger = logging.getLogger(__name__)
+from server.request import Conversation, Message, OutputFormat
+from speculative.sampler_order import BY_LETTER, read_order
 
 T = TypeVar("T")
 # Validation stops at a list's first wrong item: a million errors would take seconds to build.
@@ -22,6 +30,7 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 # A negative limit is none, as in llama-server.
 TokenLimit = Annotated[int, Field(description="Clamped to the room left in the context. -1 sets no limit.", ge=-2)]
+Verbosity = Annotated[Literal["low", "medium", "high"] | None, Field(description="Asked for in the system text.")]
 Strict = Annotated[bool | None, Field(description="Each call is checked against the whole schema.")]
 Parts = str | Items[dict[str, Any] | str] | None
 
@@ -31,11 +40,14 @@ Biases = Annotated[dict[str, Bias], Field(fail_fast=True)] | Items[tuple[StrictI
 _TOKEN_ID = re.compile(r"\s*-?[0-9]{1,20}\s*")
 # Enough for `SamplingParams` to see that there are too many.
 _MOST_SAMPLER_WORDS = 256
+# Front ends go on listing these, in llama.cpp's old default order. With no field to turn one on, it does nothing.
+_DROPPED_SAMPLERS = frozenset(("tfs_z", "tfs-z", "tfs", "f", "infill", "i"))
+_VERBOSITY = {"low": "Keep your answers brief.", "high": "Answer thoroughly and in detail."}
 _RANDOM_SEEDS = (-1, 2**32 - 1)
 _LONGEST_INNER_JSON = 1 << 16
 
 
-def _short(value: Any) -> Any:
+def short_json(value: Any) -> Any:
     """JSON inside a string escapes the body's limits on values and depth."""
     if isinstance(value, str) and len(value) > _LONGEST_INNER_JSON:
         raise ValueError(f"As a string, it can have at most {_LONGEST_INNER_JSON} characters")
@@ -46,6 +58,17 @@ class Body(BaseModel):
     """Unknown fields are ignored, and null is the same as absent wherever a field is optional."""
 
     model_config = ConfigDict(extra="ignore", allow_inf_nan=False, protected_namespaces=())
+
+
+class RefusingBody(Body):
+    refused: ClassVar[Refusals]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse(cls, fields: Any) -> Any:
+        if isinstance(fields, dict):
+            refuse(fields, cls.refused)
+        return fields
 
 
 class SamplingFields(Body):
@@ -59,7 +82,7 @@ class SamplingFields(Body):
     top_n_sigma: float | None = None
     xtc_probability: float | None = None
     xtc_threshold: float | None = None
-    repeat_penalty: float | None = None
+    repeat_penalty: float | None = Field(None, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty"))
     repeat_last_n: Int32 | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
@@ -67,7 +90,7 @@ class SamplingFields(Body):
     dry_base: float | None = None
     dry_allowed_length: Int32 | None = None
     dry_penalty_last_n: Int32 | None = None
-    dry_sequence_breakers: Items[str] | Annotated[Json[Items[str]], BeforeValidator(_short)] | None = None
+    dry_sequence_breakers: Items[str] | Annotated[Json[Items[str]], BeforeValidator(short_json)] | None = None
     dynatemp_range: float | None = None
     dynatemp_exponent: float | None = None
     samplers: Items[str] | str | None = Field(None, description="The samplers in order: a list of names, or letters.")
@@ -93,9 +116,8 @@ class SamplingFields(Body):
             chosen["dry_sequence_breakers"] = tuple(self.dry_sequence_breakers)
         if self.samplers is not None:
             chosen["samplers"], unknown = read_order(self.samplers[:_MOST_SAMPLER_WORDS])
-            if unknown:
-                # Front ends go on naming samplers that llama.cpp has dropped.
-                warn_once(logger, "`samplers` names a sampler that does not exist here. It is left out")
+            if not _DROPPED_SAMPLERS.issuperset(unknown):
+                raise unsupported("samplers", f"it names one that is not among {', '.join(BY_LETTER.values())}")
         if self.logit_bias is not None:
             chosen["logit_bias"] = {
                 key: float("-inf") if bias is False else bias for key, bias in _pairs(self.logit_bias)
@@ -119,9 +141,19 @@ class Prediction(Body):
     content: Parts = None
 
 
-class EngineFields(SamplingFields):
-    """Sampling, and the fields about the cache and drafts that every protocol takes."""
+class CacheOptions(Body):
+    prewarm: bool | None = Field(None, description="Only read the prompt into the cache.")
 
+
+class EngineFields(SamplingFields, RefusingBody):
+    """What every protocol takes: sampling, the token limit, and the fields about the cache and drafts."""
+
+    refused = EVERYWHERE
+
+    max_completion_tokens: TokenLimit | None = None
+    max_tokens: TokenLimit | None = None
+    n_predict: TokenLimit | None = None
+    prompt_cache_options: CacheOptions | None = None
     cache_prompt: bool | None = Field(None, description="false evaluates the whole prompt, and keeps it off the disk.")
     cache_salt: str | None = Field(
         None, description="Requests share cached state only under one salt.", max_length=1024
@@ -130,6 +162,15 @@ class EngineFields(SamplingFields):
     speculative: bool | Speculative | None = Field(None, description="false turns drafts off for this request.")
     speculative_n_max: int | None = Field(None, alias="speculative.n_max", description="0 turns drafts off.")
     prediction: Prediction | None = Field(None, description="Text that the reply is expected to resemble.")
+
+    @property
+    def prewarm(self) -> bool:
+        return bool(self.prompt_cache_options and self.prompt_cache_options.prewarm)
+
+    def token_limit(self, own: int | None = None) -> int | None:
+        """The first limit that the client set, under any of its names."""
+        limits = (own, self.n_predict, self.max_completion_tokens, self.max_tokens)
+        return 0 if self.prewarm else next((limit for limit in limits if limit is not None and limit >= 0), None)
 
     def engine_options(self) -> dict[str, Any]:
         """Keyword arguments for `GenerationRequest`."""
@@ -144,9 +185,13 @@ class EngineFields(SamplingFields):
         }
 
 
-def token_limit(*limits: int | None) -> int | None:
-    """The first limit that the client set, under any of its names."""
-    return next((limit for limit in limits if limit is not None and limit >= 0), None)
+def with_verbosity(conversation: Conversation, verbosity: str | None) -> Conversation:
+    """Only OpenAI's own models are trained on this setting, so any other is told in words."""
+    if not (wish := _VERBOSITY.get(verbosity or "")):
+        return conversation
+    messages = conversation.messages
+    at = next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
+    return replace(conversation, messages=(*messages[:at], Message("system", wish), *messages[at:]))
 
 
 def stop_strings(stop: str | Sequence[str] | None) -> tuple[str, ...]:

@@ -38,7 +38,8 @@ class Guard:
         if sites.origins:
             self._with_cors = CORSMiddleware(
                 self._admit,
-                allow_origins=sites.origins,
+                allow_origins=["*"] if "*" in sites.origins else [],
+                allow_origin_regex=sites.origin_pattern,
                 allow_methods=["*"],
                 allow_headers=["*"],
                 allow_credentials=True,
@@ -91,7 +92,11 @@ class Guard:
             message = f"Internal error. The server's log has the cause, under the request id {state['request_id']}."
             state["error"] = RequestError(message, status=500, code="internal_error")
         if "status" not in state:
-            await error_response(state["error"], scope["path"])(scope, receive, send)
+            response = error_response(state["error"], scope["path"])
+            # A browser takes a preflight's answer from its headers alone. llama-server's status is 200 too.
+            if scope["method"] == "OPTIONS" and state["error"].code == "origin_not_allowed":
+                response.status_code = 200
+            await response(scope, receive, send)
 
 
 def _is_public(scope: Scope) -> bool:

@@ -1,6 +1,6 @@
 """What the server says about itself."""
 
-from dataclasses import fields
+from datetime import UTC, datetime
 from typing import Any
 
 import psutil
@@ -8,6 +8,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from server.api import shapes
+from server.api.echoes import generation_settings
 from server.api.exchange import get_service, owner
 from server.api.openapi import describe
 from server.metrics import CONTENT_TYPE
@@ -31,7 +32,8 @@ async def models(http: Request) -> Response:
     service = get_service(http)
     # llama-server also lists the model in Ollama's shape, and some clients read that.
     named = {"name": service.model_name, "model": service.model_name, "capabilities": ["completion"]}
-    return JSONResponse({"object": "list", "data": [_model(service)], "models": [named]})
+    paging = {"has_more": False, "first_id": service.model_name, "last_id": service.model_name}
+    return JSONResponse({"object": "list", "data": [_model(service)], "models": [named], **paging})
 
 
 @router.get("/v1/models/{name:path}", openapi_extra=describe(reply=shapes.Model))
@@ -47,6 +49,7 @@ def _model(service: Service) -> dict[str, Any]:
     return {
         "id": service.model_name,
         "aliases": service.model_names,
+        "tags": service.settings.tags,
         "object": "model",
         "created": service.started,
         "owned_by": "forerun",
@@ -54,6 +57,12 @@ def _model(service: Service) -> dict[str, Any]:
         "context_length": context,
         "max_model_len": context,
         "meta": {"n_ctx": context, "n_ctx_train": trained, "n_vocab": vocabulary.size},
+        # Anthropic's clients read the same route.
+        "type": "model",
+        "display_name": service.model_name,
+        "created_at": datetime.fromtimestamp(service.started, UTC).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": context,
     }
 
 
@@ -62,14 +71,9 @@ async def props(http: Request) -> Response:
     """The settings that are in effect."""
     service = get_service(http)
     engine, vocabulary = service.engine, service.engine.vocabulary
-    params = {field.name: getattr(engine.sampling, field.name) for field in fields(engine.sampling)}
-    # JSON has no infinity, and llama-server's word for a random seed is the largest one.
-    params["logit_bias"] = [{"token": token, "bias": max(bias, -1e30)} for token, bias in params["logit_bias"].items()]
-    params["seed"] = 2**32 - 1 if params["seed"] is None else params["seed"]
-    params["n_predict"] = params["max_tokens"] = service.settings.n_predict
     return JSONResponse(
         {
-            "default_generation_settings": {"n_ctx": service.context_limit, "params": params},
+            "default_generation_settings": {"n_ctx": service.context_limit, "params": generation_settings(service)},
             "total_slots": engine.traits.n_seq,
             "model_alias": service.model_name,
             "model_path": service.model_path,
@@ -77,6 +81,7 @@ async def props(http: Request) -> Response:
             "endpoint_slots": service.settings.slots,
             "endpoint_metrics": True,
             "chat_template": service.chat.template_source,
+            "chat_template_caps": service.chat.capabilities,
             "chat_dialect": service.chat.dialect_name,
             "bos_token": "" if vocabulary.bos is None else vocabulary.detokenize([vocabulary.bos]),
             "eos_token": "" if vocabulary.eos is None else vocabulary.detokenize([vocabulary.eos]),
@@ -114,4 +119,5 @@ class MetricsResponse(Response):
 @router.get("/metrics", response_class=MetricsResponse)
 async def metrics(http: Request) -> Response:
     """Prometheus metrics."""
-    return MetricsResponse(get_service(http).metrics.render())
+    service = get_service(http)
+    return MetricsResponse(service.metrics.render(), headers={"Process-Start-Time-Unix": str(service.started)})

@@ -1,6 +1,9 @@
 """llama-server's own completion route."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import reduce
+from operator import getitem
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
@@ -8,19 +11,27 @@ from pydantic import Field
 
 from server.api import shapes
 from server.api.chunks import Json
+from server.api.echoes import echoes
 from server.api.exchange import EventStream, collect, get_service, owner, read_body, request_id, sse
 from server.api.failures import error_body
+from server.api.fields import Items
 from server.api.openapi import describe
 from server.api.prompts import PromptFields
-from server.api.replies import prompt_progress, timings, token_logprob
+from server.api.refusals import EVERYWHERE, each
+from server.api.replies import RunningTimings, prompt_progress, timings, token_logprob
 from server.errors import RequestError
 from server.events import Event, Finished, KeepAlive, Progress, Text, TokenLogprob
 from server.generation import Generation
+from server.service import Service
 
 router = APIRouter()
 
 
 class NativeBody(PromptFields):
+    refused = EVERYWHERE | each("use /v1/completions", "echo")
+
+    logprobs: int | None = Field(None, ge=0, description="Another name for n_probs.")
+    response_fields: Items[str] | None = Field(None, max_length=256, description="Give only these: `a`, or `a/b`.")
     return_tokens: bool | None = Field(None, description="Give the reply's token ids. A stream always does.")
 
 
@@ -30,14 +41,15 @@ async def native_completion(http: Request) -> Response:
     """Continue a raw prompt, and answer in llama-server's shape. Several prompts or choices give a list."""
     service = get_service(http)
     body = await read_body(http, NativeBody)
-    generation = await service.start(*await body.requests(service, request_id(http), owner(http)))
+    requests = await body.requests(service, request_id(http), owner(http), body.logprobs or None)
+    generation = await service.start(*requests)
+    ending = _Ending(service, body, await echoes(service, requests, generation))
     if body.stream:
-        return EventStream(generation, NativeWriter(generation, body, service.model_name))
-    results = [
-        _part(index, reply.text, generation.tokens[index] if body.return_tokens else [], reply.logprobs)
-        | _ending(reply.finished, service.model_name)
-        for index, reply in enumerate(await collect(http, generation))
-    ]
+        return EventStream(generation, NativeWriter(generation, body, ending))
+    results = []
+    for index, reply in enumerate(await collect(http, generation)):
+        part = _part(index, reply.text, generation.tokens[index] if body.return_tokens else [], reply.logprobs)
+        results.append(ending.after(part, reply.finished, has_new_line="\n" in reply.text))
     return JSONResponse(results if len(results) > 1 else results[0])
 
 
@@ -48,28 +60,45 @@ def _part(index: int, text: str, tokens: list[int], logprobs: Sequence[TokenLogp
     return part
 
 
-def _ending(finished: Finished, model: str) -> Json:
-    usage = finished.usage
-    return {
-        "stop": True,
-        "model": model,
-        "tokens_predicted": usage.completion_tokens,
-        "tokens_evaluated": usage.prompt_tokens,
-        "tokens_cached": usage.prompt_tokens + max(usage.completion_tokens - 1, 0),
-        "truncated": False,
-        "stop_type": "limit" if finished.reason == "length" else "word" if finished.stop_string else "eos",
-        "stopping_word": finished.stop_string or "",
-        "timings": timings(usage),
-    }
+class _Ending:
+    def __init__(self, service: Service, body: NativeBody, echoes: list[Json]) -> None:
+        self._service = service
+        self._body = body
+        self._echoes = echoes
+
+    def after(self, part: Json, finished: Finished, *, has_new_line: bool) -> Json:
+        usage, limited = finished.usage, finished.reason == "length"
+        whole = {
+            **part,
+            **self._echoes[part["index"] // self._body.choices],
+            "stop": True,
+            "id_slot": usage.slot,
+            "model": self._service.model_name,
+            "tokens_predicted": usage.completion_tokens,
+            "tokens_evaluated": usage.prompt_tokens,
+            "tokens_cached": usage.prompt_tokens + max(usage.completion_tokens - 1, 0),
+            "has_new_line": has_new_line,
+            "truncated": limited and usage.fills(self._service.context_limit),
+            "stop_type": "limit" if limited else "word" if finished.stop_string else "eos",
+            "stopping_word": finished.stop_string or "",
+            "timings": timings(usage),
+        }
+        chosen = {}
+        for path in self._body.response_fields or ():
+            with suppress(KeyError, TypeError):
+                chosen[path] = reduce(getitem, path.split("/"), whole)
+        return chosen if self._body.response_fields else whole
 
 
 class NativeWriter:
     """The stream ends with a part whose `stop` is true, and has no [DONE]."""
 
-    def __init__(self, generation: Generation, body: NativeBody, model: str) -> None:
+    def __init__(self, generation: Generation, body: NativeBody, ending: _Ending) -> None:
         self._generation = generation
         self._body = body
-        self._model = model
+        self._ending = ending
+        self._running = RunningTimings(generation) if body.timings_per_token else None
+        self._with_new_line: set[int] = set()
         self._sent = [0] * generation.choices
         self._logprobs: dict[int, list[TokenLogprob]] = {}
 
@@ -77,17 +106,23 @@ class NativeWriter:
         return ""
 
     def write(self, choice: int, event: Event) -> str:
+        if self._running:
+            self._running.note(choice, event)
+        running = self._running.fields(choice) if self._running else {}
         match event:
             case Text(text):
-                return sse(self._next_part(choice, text))
+                if "\n" in text:
+                    self._with_new_line.add(choice)
+                return sse(self._next_part(choice, text) | running)
             case TokenLogprob():
                 self._logprobs.setdefault(choice, []).append(event)
             case Progress() if self._body.return_progress:
-                return sse(_part(choice, "", [], ()) | {"prompt_progress": prompt_progress(event)})
+                return sse(_part(choice, "", [], ()) | {"prompt_progress": prompt_progress(event)} | running)
             case KeepAlive():
                 return sse(_part(choice, "", [], ()))
             case Finished():
-                return sse(self._next_part(choice, "") | _ending(event, self._model))
+                last = self._next_part(choice, "")
+                return sse(self._ending.after(last, event, has_new_line=choice in self._with_new_line))
         return ""
 
     def _next_part(self, choice: int, text: str) -> Json:
@@ -95,7 +130,7 @@ class NativeWriter:
         self._sent[choice] += len(tokens)
         counts = {
             "tokens_predicted": self._sent[choice],
-            "tokens_evaluated": self._generation.prompt_sizes[choice // self._body.choices],
+            "tokens_evaluated": len(self._generation.prompts[choice // self._body.choices]),
         }
         return _part(choice, text, tokens, self._logprobs.pop(choice, ())) | counts
 

@@ -2,8 +2,9 @@
 
 from pydantic import Field, StrictInt
 
-from server.api.fields import Items
+from server.api.fields import Items, RefusingBody
 from server.api.openai_body import CompletionFields
+from server.api.refusals import each
 from server.errors import RequestError
 from server.limits import check_limit
 from server.request import GenerationRequest
@@ -12,8 +13,16 @@ from server.service import Service
 Mixed = Items[StrictInt | str]
 
 
+class PromptObject(RefusingBody):
+    refused = each("the model reads only text", "multimodal_data")
+
+    prompt_string: str
+
+
 class PromptFields(CompletionFields):
-    prompt: str | Items[StrictInt | str | Mixed] = Field(description="A list that holds a token id is one prompt.")
+    prompt: str | PromptObject | Items[StrictInt | str | Mixed | PromptObject] = Field(
+        description="A list that holds a token id is one prompt."
+    )
 
     async def requests(
         self, service: Service, request_id: str, owner: str, logprobs: int | None = None
@@ -24,11 +33,10 @@ class PromptFields(CompletionFields):
         return [self.request(request_id, owner, await _input(service, prompt), logprobs) for prompt in prompts]
 
     def _prompts(self) -> list[str | list[int | str]]:
-        given = self.prompt
-        several = [] if isinstance(given, str) else [item for item in given if not isinstance(item, int)]
-        if isinstance(given, str):
-            prompts: list[str | list[int | str]] = [given]
-        elif len(several) == len(given):
+        listed = self.prompt if isinstance(self.prompt, list) else [self.prompt]
+        given = [item.prompt_string if isinstance(item, PromptObject) else item for item in listed]
+        several = [item for item in given if not isinstance(item, int)]
+        if len(several) == len(given):
             prompts = several
         elif any(isinstance(item, list) for item in several):
             raise RequestError("prompt: a list of prompts cannot also hold bare token ids.", param="prompt")

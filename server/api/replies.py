@@ -1,8 +1,10 @@
 """From events to a whole reply, and the counts that replies carry."""
 
+import math
+import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from server.events import (
@@ -17,6 +19,7 @@ from server.events import (
     TokenLogprob,
     Usage,
 )
+from server.generation import Generation
 from server.request import ToolCall
 
 
@@ -128,6 +131,30 @@ def timings(usage: Usage) -> dict[str, Any]:
     }
 
 
+class RunningTimings:
+    """The `timings` of choices that are still running, as the event loop sees them. Drafts are counted at the end."""
+
+    def __init__(self, generation: Generation) -> None:
+        self._tokens = generation.tokens
+        self._prompts: dict[int, Usage] = {}
+        self._first_token: dict[int, float] = {}
+
+    def note(self, choice: int, event: Event) -> None:
+        if isinstance(event, Progress):
+            self._prompts[choice] = Usage(event.processed, event.cached, prompt_seconds=event.seconds)
+        elif self._tokens[choice]:
+            self._first_token.setdefault(choice, time.perf_counter())
+
+    def fields(self, choice: int) -> dict[str, Any]:
+        if choice not in self._prompts:
+            return {}
+        usage = self._prompts[choice]
+        if choice in self._first_token:
+            seconds = time.perf_counter() - self._first_token[choice]
+            usage = replace(usage, completion_tokens=len(self._tokens[choice]), generation_seconds=seconds)
+        return {"timings": timings(usage)}
+
+
 def _ratio(amount: float, per: float) -> float:
     return amount / per if per else 0.0
 
@@ -142,14 +169,9 @@ def prompt_progress(progress: Progress) -> dict[str, int]:
 
 
 def token_logprob(token: TokenLogprob) -> dict[str, Any]:
-    return {**_alternative(token), "top_logprobs": [_alternative(other) for other in token.top]}
+    return {**_alternative(token), "top_probs" if token.sampled else "top_logprobs": list(map(_alternative, token.top))}
 
 
 def _alternative(token: TokenLogprob) -> dict[str, Any]:
-    return {
-        "id": token.token,
-        "token": token.piece.decode(errors="replace"),
-        "bytes": list(token.piece),
-        # JSON has no infinity. This is OpenAI's value for an impossible token.
-        "logprob": token.logprob if token.logprob > -9999.0 else -9999.0,
-    }
+    score = {"prob": math.exp(token.logprob)} if token.sampled else {"logprob": token.logprob}
+    return {"id": token.token, "token": token.piece.decode(errors="replace"), "bytes": list(token.piece), **score}

@@ -61,14 +61,25 @@ class Logprob(Alternative):
     top_logprobs: list[Alternative]
 
 
+class SampledAlternative(Shape):
+    id: int
+    token: str
+    bytes: list[int]
+    prob: float
+
+
+class Prob(SampledAlternative):
+    top_probs: list[SampledAlternative]
+
+
 class Logprobs(Shape):
-    content: list[Logprob]
+    content: list[Logprob | Prob]
 
 
 class TextLogprobs(Logprobs):
     tokens: list[str]
-    token_logprobs: list[float]
-    top_logprobs: list[dict[str, float]]
+    token_logprobs: list[float | None] = Field(description="The first token of an echoed prompt has none.")
+    top_logprobs: list[dict[str, float] | None]
     text_offset: list[int]
 
 
@@ -83,18 +94,30 @@ class Call(Shape):
     function: Function
 
 
+class Custom(Shape):
+    name: str
+    input: str
+
+
+class CustomCall(Shape):
+    id: str
+    type: Literal["custom"]
+    custom: Custom
+
+
 class Message(Shape):
     role: Literal["assistant"]
     content: str | None
     reasoning_content: str = ""
-    tool_calls: list[Call] = []
+    tool_calls: list[Call | CustomCall] = []
+    function_call: Function | None = None
 
 
 class ChatChoice(Shape):
     index: int
     message: Message
     logprobs: Logprobs | None
-    finish_reason: FinishReason
+    finish_reason: FinishReason | Literal["function_call"]
 
 
 class TextChoice(Shape):
@@ -108,6 +131,7 @@ class Completion(Shape):
     id: str
     created: int
     model: str
+    system_fingerprint: str
     usage: Usage
     timings: Timings
 
@@ -127,18 +151,26 @@ class NativeCompletion(Shape):
     content: str
     tokens: list[int]
     stop: Literal[True]
+    id_slot: int
     model: str
+    prompt: str
+    generation_settings: dict[str, Any]
     tokens_predicted: int
     tokens_evaluated: int
     tokens_cached: int
-    truncated: Literal[False]
+    has_new_line: bool
+    truncated: bool = Field(description="The reply has filled the context.")
     stop_type: Literal["eos", "limit", "word"]
     stopping_word: str
     timings: Timings
-    completion_probabilities: list[Logprob] = []
+    completion_probabilities: list[Logprob | Prob] = []
 
 
-class NativeCompletions(RootModel[NativeCompletion | list[NativeCompletion]]):
+class ChosenFields(RootModel[dict[str, Any]]):
+    """What `response_fields` asked for."""
+
+
+class NativeCompletions(RootModel[NativeCompletion | ChosenFields | list[NativeCompletion | ChosenFields]]):
     pass
 
 
@@ -171,18 +203,27 @@ class Health(Shape):
 class Model(Shape):
     id: str
     aliases: list[str]
+    tags: list[str]
     object: Literal["model"]
     created: int
     owned_by: str
     context_length: int = Field(description="The most tokens in one request, prompt and reply together.")
     max_model_len: int
     meta: dict[str, int]
+    type: Literal["model"]
+    display_name: str
+    created_at: str
+    lifecycle: Literal["active"]
+    max_input_tokens: int
 
 
 class ModelList(Shape):
     object: Literal["list"]
     data: list[Model]
     models: list[dict[str, Any]]
+    has_more: bool
+    first_id: str
+    last_id: str
 
 
 class Defaults(Shape):
@@ -199,6 +240,7 @@ class Props(Shape):
     endpoint_slots: bool
     endpoint_metrics: bool
     chat_template: str
+    chat_template_caps: dict[str, bool]
     chat_dialect: str
     bos_token: str
     eos_token: str

@@ -5,6 +5,7 @@ that would run. So such requests are refused outright.
 """
 
 import ipaddress
+import re
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
@@ -14,6 +15,7 @@ from server.errors import RequestError
 
 # No one can register these in public DNS.
 _PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".home.arpa")
+_LONGEST_ORIGIN = 300
 
 
 def listen_hosts(settings: ApiSettings) -> list[str]:
@@ -40,14 +42,21 @@ class Sites:
         named = [*settings.allowed_hosts, *listening, *(origin for origin in origins if origin != "*")]
         return cls(origins, tuple(map(_host_name, named)), all(map(is_local, listening)))
 
+    @property
+    def origin_pattern(self) -> str:
+        """Editors and browser extensions send origins with a random part, for which a * stands."""
+        patterns = (".*" if origin == "*" else re.escape(origin).replace(r"\*", "[^/]*") for origin in self.origins)
+        return rf"(?=.{{0,{_LONGEST_ORIGIN}}}\Z)(?:{'|'.join(patterns) or '(?!)'})"
+
     def check_origin(self, headers: Headers) -> None:
         origin, site = headers.get("origin", "").lower(), headers.get("sec-fetch-site", "none")
-        if "*" in self.origins or origin in self.origins or site == "same-origin":
+        if site == "same-origin" or re.fullmatch(self.origin_pattern, origin):
             return
         # A browser sends no Origin for an image or a script, but it still says where the request came from.
         own = origin.partition("://")[2] == headers.get("host", "").lower() if origin else site == "none"
         if not own:
-            message = "Pages of other sites may not use this server (see --cors-origins)."
+            named = origin[:_LONGEST_ORIGIN] or "another site"
+            message = f"A page of {named} may not use this server. To allow it, add its origin to --cors-origins."
             raise RequestError(message, status=403, code="origin_not_allowed")
 
     def check_host(self, headers: Headers) -> None:
@@ -59,7 +68,7 @@ class Sites:
             return
         # Programs on a network reach a server by whatever name it has there, and rebinding needs a browser.
         if self.local_only or "origin" in headers or headers.get("user-agent", "").startswith("Mozilla/"):
-            message = "A server with no API key does not answer under this host name (see --allowed-hosts)."
+            message = f"With no API key, this server does not answer as {name[:_LONGEST_ORIGIN]}: see --allowed-hosts."
             raise RequestError(message, status=403, code="host_not_allowed")
 
 

@@ -35,7 +35,7 @@ class SlotFileBody(BaseModel):
 async def list_slots(http: Request, fail_on_no_slot: str = "") -> list[dict[str, Any]]:
     service = get_service(http)
     if not service.settings.slots:
-        raise RequestError("/slots is turned off by --no-slots.", status=404, code="not_supported")
+        raise RequestError("/slots is turned off by --no-slots.", status=501, code="not_supported")
     slots: list[dict[str, Any]] = service.slots.status(owner(http))["slots"]
     if fail_on_no_slot not in ("", "0", "false") and all(slot["is_processing"] for slot in slots):
         raise RequestError("No slot is free.", status=503, code="unavailable")

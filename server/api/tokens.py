@@ -4,22 +4,29 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
-from pydantic import Field, StrictInt
+from pydantic import AliasChoices, Field, StrictInt
 
 from server.api import shapes
 from server.api.chat_body import ChatBody
 from server.api.exchange import get_service, owner, read_body, request_id
-from server.api.fields import Body, Items
+from server.api.fields import Body, Items, RefusingBody
 from server.api.openapi import describe
 from server.api.prompts import Mixed
+from server.api.refusals import each
 from server.limits import check_limit
 
 router = APIRouter()
 
 
-class TokenizeBody(Body):
-    content: str | Mixed = ""
-    add_special: bool | None = Field(None, description="Add the BOS token, if the model uses one.")
+class TokenizeBody(RefusingBody):
+    refused = each("send them to /apply-template first", "messages")
+
+    content: str | Mixed = Field("", validation_alias=AliasChoices("content", "prompt"))
+    add_special: bool | None = Field(
+        None,
+        validation_alias=AliasChoices("add_special", "add_special_tokens"),
+        description="Add the BOS token, if the model uses one.",
+    )
     parse_special: bool | None = Field(None, description="false reads the spellings of special tokens as text.")
     with_pieces: bool | None = None
 

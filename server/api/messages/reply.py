@@ -4,11 +4,11 @@ import secrets
 
 from server.api.blocks import Block, BlockWriter, Json
 from server.api.messages.errors import error_body
+from server.api.messages.history import SIGNATURE, signature_holding
+from server.api.messages.schema import MessagesBody
 from server.errors import RequestError
 from server.events import Finished, Usage
 
-# Clients replay unsigned thinking as ordinary text. Nothing is checked when it comes back.
-SIGNATURE = "forerun"
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -18,8 +18,11 @@ _DELTAS = {
 
 
 class MessageWriter(BlockWriter):
-    def __init__(self, model: str, prompt_tokens: int) -> None:
+    def __init__(self, model: str, body: MessagesBody, prompt_tokens: int, context: int) -> None:
         super().__init__()
+        self._hides_thoughts = bool(body.thinking and body.thinking.display == "omitted")
+        self._max_tokens = body.max_tokens
+        self._context = context
         self._head = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": model}
         self._content: list[Json] = []
         self._stop: Json = {"stop_reason": None, "stop_sequence": None}
@@ -32,14 +35,19 @@ class MessageWriter(BlockWriter):
         return [{"type": "content_block_start", "index": block.index, "content_block": _content(block)}]
 
     def grew(self, block: Block, text: str) -> Json:
+        if block.kind == "reasoning" and self._hides_thoughts:
+            return self.keep_alive()
         kind, key = _DELTAS[block.kind]
         return _delta(block, {"type": kind, key: text})
 
     def closed(self, block: Block, *, complete: bool) -> list[Json]:
-        self._content.append(_content(block))
+        content = _content(block)
+        if block.kind == "reasoning" and self._hides_thoughts:
+            content |= {"thinking": "", "signature": signature_holding(block.text)}
+        self._content.append(content)
         stop = {"type": "content_block_stop", "index": block.index}
         if block.kind == "reasoning":
-            return [_delta(block, {"type": "signature_delta", "signature": SIGNATURE}), stop]
+            return [_delta(block, {"type": "signature_delta", "signature": content["signature"]}), stop]
         return [stop]
 
     def keep_alive(self) -> Json:
@@ -49,7 +57,10 @@ class MessageWriter(BlockWriter):
         self._stop = {"stop_reason": _STOP_REASONS[finished.reason], "stop_sequence": None}
         if finished.reason == "stop" and finished.stop_string is not None:
             self._stop = {"stop_reason": "stop_sequence", "stop_sequence": finished.stop_string}
-        self._usage = _usage(finished.usage)
+        usage = finished.usage
+        if finished.reason == "length" and usage.fills(self._context) and usage.completion_tokens != self._max_tokens:
+            self._stop["stop_reason"] = "model_context_window_exceeded"
+        self._usage = _usage(usage)
         return [{"type": "message_delta", "delta": self._stop, "usage": self._usage}, {"type": "message_stop"}]
 
     def failed(self, error: RequestError) -> Json:

@@ -18,7 +18,7 @@ async def create_message(http: Request) -> Response:
     service = get_service(http)
     body = await read_body(http, MessagesBody)
     generation = await service.start(translate(body, request_id(http), owner(http)))
-    writer = MessageWriter(service.model_name, generation.prompt_tokens)
+    writer = MessageWriter(service.model_name, body, generation.prompt_tokens, service.context_limit)
     if body.stream:
         return EventStream(generation, writer)
     [reply] = await collect(http, generation)

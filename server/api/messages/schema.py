@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from server.api.fields import Body, EngineFields, Items, Parts, Strict, TokenLimit
+from server.api.fields import Body, EngineFields, Items, Parts, Strict
+from server.api.refusals import OUTSIDE_COMPLETIONS, each
 
 
 class ToolUse(Body):
@@ -45,6 +46,7 @@ class ToolDefinition(Body):
     description: str | None = None
     input_schema: dict[str, Any] | None = None
     strict: Strict = None
+    defer_loading: bool | None = Field(None, description="Not shown until a `tool_reference` names it.")
 
 
 class ToolChoice(Body):
@@ -56,6 +58,20 @@ class ToolChoice(Body):
 class Thinking(Body):
     type: str = Field(description="`enabled` or `disabled`. Any other leaves it to the server's settings.")
     budget_tokens: int | None = Field(None, ge=0)
+    display: str | None = Field(None, description="`omitted` moves the text of a thought into its signature.")
+
+
+class KeptTurns(Body):
+    value: int | None = Field(None, ge=1)
+
+
+class ContextEdit(Body):
+    type: str = Field(description="Only `clear_thinking_*` is supported.")
+    keep: Literal["all"] | KeptTurns | None = None
+
+
+class ContextManagement(Body):
+    edits: Items[ContextEdit] | None = Field(None, max_length=16)
 
 
 class Format(Body):
@@ -69,15 +85,22 @@ class OutputConfig(Body):
 
 
 class MessagesBody(EngineFields):
+    refused = (
+        OUTSIDE_COMPLETIONS
+        | each("the server runs no tools; send tools of your own", "mcp_servers", "container")
+        | each("send the whole history, and shorten it yourself", "compaction", "thread", "resumption")
+        | each("send it as output_config.format", "response_format")
+    )
+
     model: str | None = Field(None, description="Ignored: the server has one model.")
     messages: Items[Turn] = Field(min_length=1)
     system: Parts = None
-    max_tokens: TokenLimit | None = None
     stop_sequences: Items[str] | None = None
     stream: bool | None = None
     tools: Items[ToolDefinition] | None = None
     tool_choice: ToolChoice | None = None
     thinking: Thinking | None = None
+    context_management: ContextManagement | None = None
     output_config: OutputConfig | None = None
     output_format: Format | None = Field(None, description="The earlier name of `output_config.format`.")
     chat_template_kwargs: dict[str, Any] | None = None

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from server.api.content import Content, GivenContent, read_content, refuse_unread, thinking_text
-from server.api.fields import arguments_text, stop_strings, token_limit
-from server.api.messages.schema import MessagesBody, OutputConfig, ToolChoice, ToolDefinition, ToolResult, ToolUse, Turn
+from server.api.fields import arguments_text, stop_strings
+from server.api.messages.history import deferred_tools, managed, since_compaction, with_thought
+from server.api.messages.schema import MessagesBody, OutputConfig, ToolChoice, ToolResult, ToolUse, Turn
 from server.errors import RequestError
 from server.request import Conversation, GenerationRequest, Message, OutputFormat, Tool, ToolCall
 
@@ -24,7 +25,7 @@ def translate(body: MessagesBody, request_id: str, owner: str) -> GenerationRequ
     return GenerationRequest(
         id=request_id,
         input=_conversation(body, config.effort),
-        max_tokens=token_limit(body.max_tokens),
+        max_tokens=body.token_limit(),
         stop=stop_strings(body.stop_sequences),
         output_format=OutputFormat(output.json_schema) if output else None,
         owner=owner,
@@ -39,14 +40,15 @@ def without_nonce(system: str) -> str:
 def _conversation(body: MessagesBody, effort: str | None) -> Conversation:
     system = _read(body.system)
     opening = [Message("system", text, unread=system.unread)] if (text := without_nonce(system.text)) else []
-    messages = (*opening, *(message for turn in body.messages for message in _messages(turn)))
+    said = [message for turn in since_compaction(body.messages) for message in _messages(turn)]
+    messages = (*opening, *managed(said, body.context_management))
     refuse_unread(messages, "messages")
     choice = body.tool_choice or ToolChoice()
     if choice.type == "tool" and not choice.name:
         raise RequestError("tool_choice.name: a choice of type tool must name the tool.", param="tool_choice.name")
     return Conversation(
         messages=messages,
-        tools=tuple(_tools(body.tools or [])),
+        tools=tuple(_tools(body)),
         tool_choice="required" if choice.type in ("any", "tool") else choice.type,
         named_tool=choice.name if choice.type == "tool" else None,
         parallel_tool_calls=not choice.disable_parallel_tool_use,
@@ -57,20 +59,21 @@ def _conversation(body: MessagesBody, effort: str | None) -> Conversation:
     )
 
 
-def _tools(definitions: Sequence[ToolDefinition]) -> Iterator[Tool]:
-    for index, tool in enumerate(definitions):
+def _tools(body: MessagesBody) -> Iterator[Tool]:
+    deferred = deferred_tools(body)
+    for index, tool in enumerate(body.tools or []):
         if tool.type not in (None, "custom"):
-            logger.debug("Skipped tools[%d], which only Anthropic's models know", index)
+            logger.debug("Skipped a tool that only Anthropic's models know")
         elif not tool.name:
             raise RequestError(f"tools[{index}].name: a tool needs a name.", param=f"tools[{index}].name")
-        else:
+        elif tool.name not in deferred:
             yield Tool(tool.name, tool.description or "", tool.input_schema or {}, bool(tool.strict))
 
 
 def _messages(turn: Turn) -> list[Message]:
     if not isinstance(turn.content, list):
         return [Message(turn.role, turn.content or "")]
-    parts = [block for block in turn.content if isinstance(block, dict)]
+    parts = [with_thought(block) for block in turn.content if isinstance(block, dict)]
     calls = tuple(ToolCall(b.id, b.name, arguments_text(b.input)) for b in turn.content if isinstance(b, ToolUse))
     results = [_result(block) for block in turn.content if isinstance(block, ToolResult)]
     content = _read(parts)
@@ -107,8 +110,6 @@ def _opened(part: Mapping[str, Any]) -> Sequence[Mapping[str, Any] | str]:
             return [*labels, *inner] if all(isinstance(item, str | dict) for item in inner) else [part]
         case {"type": "document"}:
             return [*labels, part]
-        case {"type": "tool_reference", "tool_name": str(name)}:
-            return [name]
         case {"type": str(kind)} if kind.endswith(("_tool_use", "_tool_result")):
             # A trace of a tool that Anthropic ran. What it found is in the text that follows.
             return []

@@ -1,6 +1,5 @@
 """One caller's view of the store: earlier responses, and the items in them."""
 
-import logging
 from dataclasses import astuple
 
 from starlette.requests import Request
@@ -11,8 +10,6 @@ from server.api.responses.schema import Item, ResponsesBody
 from server.api.responses.store import ResponseStore
 from server.cache.keys import Fingerprint, Scope
 from server.errors import RequestError
-
-logger = logging.getLogger(__name__)
 
 _WHY_MISSING = (
     "It was made with store: false or under another key, or it has been dropped: "
@@ -41,14 +38,16 @@ class History:
             raise RequestError(message, param="previous_response_id", code="previous_response_not_found")
         return [*map(Item.model_validate, record["input"] + record["response"]["output"]), *items]
 
-    def keep(self, items: list[Item], response: Json, prompt: Fingerprint) -> None:
-        """Each record holds its whole history, so dropping an earlier response breaks no later one."""
+    def keep(self, items: list[Item], response: Json, prompt: Fingerprint) -> bool:
+        """Each record holds its whole history, so dropping an earlier response breaks no later one.
+
+        False if it is larger than the store.
+        """
         for item in response["output"]:
             self._store.put(self._owner, f"item {item['id']}", item)
         given = [item.model_dump(exclude_unset=True) for item in items]
         record = {"input": given, "response": response, "prompt": astuple(prompt)}
-        if not self._store.put(self._owner, f"response {response['id']}", record):
-            logger.debug("A response was not stored: it is larger than --responses-store")
+        return self._store.put(self._owner, f"response {response['id']}", record)
 
     def response(self, response_id: str) -> Json:
         return dict(self._record(response_id)["response"])

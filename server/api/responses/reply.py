@@ -7,10 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from server.api.blocks import Block, BlockWriter, Json
+from server.api.custom_tools import custom_input
+from server.api.replies import RunningTimings, prompt_progress, timings, token_logprob
 from server.api.responses.schema import Format, ResponsesBody, ToolChoice
-from server.api.responses.tools import Toolbox, custom_input, echo
+from server.api.responses.tools import SEARCH, Toolbox, echo
 from server.errors import RequestError
-from server.events import Finished
+from server.events import Event, Finished, Progress
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,6 @@ class _Prose:
     part: Json
     part_event: str
     text_event: str
-    event_fields: Json
 
 
 _ANSWER = _Prose(
@@ -31,7 +32,6 @@ _ANSWER = _Prose(
     part={"type": "output_text", "annotations": []},
     part_event="content_part",
     text_event="output_text",
-    event_fields={"logprobs": []},
 )
 _REASONING = _Prose(
     item={"type": "reasoning", "summary": []},
@@ -39,7 +39,6 @@ _REASONING = _Prose(
     part={"type": "reasoning_text"},
     part_event="content_part",
     text_event="reasoning_text",
-    event_fields={},
 )
 _SUMMARY = _Prose(
     item={"type": "reasoning"},
@@ -47,24 +46,29 @@ _SUMMARY = _Prose(
     part={"type": "summary_text"},
     part_event="reasoning_summary_part",
     text_event="reasoning_summary_text",
-    event_fields={},
 )
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 
 
 class ResponseWriter(BlockWriter):
-    """`keep` gets the finished response before the client hears of it, so the next request finds it stored."""
+    """`keep` gets the finished response before the client hears of it, so the next request finds it stored.
+
+    It returns whether it has stored it, and is None if nothing is to be.
+    """
 
     def __init__(
-        self, response_id: str, model: str, body: ResponsesBody, toolbox: Toolbox, keep: Callable[[Json], None]
+        self, response_id: str, model: str, body: ResponsesBody, toolbox: Toolbox, keep: Callable[[Json], bool] | None
     ) -> None:
         super().__init__()
         self._toolbox = toolbox
         self._keep = keep
+        self._body = body
+        self.running: RunningTimings | None = None
+        summary = body.reasoning and (body.reasoning.summary or body.reasoning.generate_summary)
         # A client that asks for a summary shows only summaries.
         self._prose = {
             "text": _ANSWER,
-            "reasoning": _SUMMARY if body.reasoning and body.reasoning.summary else _REASONING,
+            "reasoning": _SUMMARY if summary else _REASONING,
         }
         self._numbers = itertools.count()
         self._item_stem = secrets.token_hex(12)
@@ -78,8 +82,19 @@ class ResponseWriter(BlockWriter):
             "error": None,
             "incomplete_details": None,
             "usage": None,
+            "store": keep is not None,
             **_echo_request(body),
         }
+
+    def write(self, choice: int, event: Event) -> str:
+        """With what llama-server adds to each event on request."""
+        extra: Json = {}
+        if self.running:
+            self.running.note(choice, event)
+            extra |= {"timings": timings(event.usage)} if isinstance(event, Finished) else self.running.fields(choice)
+        if isinstance(event, Progress) and self._body.return_progress:
+            extra["prompt_progress"] = prompt_progress(event)
+        return self.encode([each | extra for each in self._translate(event)])
 
     def encode(self, events: list[Json]) -> str:
         for event in events:
@@ -99,8 +114,11 @@ class ResponseWriter(BlockWriter):
     def grew(self, block: Block, text: str) -> Json:
         if block.kind != "call":
             prose = self._prose[block.kind]
-            return self._event(block, f"{prose.text_event}.delta", delta=text, **prose.event_fields)
-        if self._toolbox.restore(block.name).custom:
+            return self._event(block, f"{prose.text_event}.delta", delta=text, **_logprobs(block, block.latest))
+        kind = self._toolbox.restore(block.name).kind
+        if kind == SEARCH:
+            return self.keep_alive()
+        if kind == "custom":
             # The input is known only once the JSON around it is whole.
             return self._event(block, "custom_tool_call_input.delta", delta="")
         return self._event(block, "function_call_arguments.delta", delta=text)
@@ -111,9 +129,11 @@ class ResponseWriter(BlockWriter):
         if block.kind != "call":
             prose = self._prose[block.kind]
             events = [
-                self._event(block, f"{prose.text_event}.done", text=block.text, **prose.event_fields),
+                self._event(block, f"{prose.text_event}.done", text=block.text, **_logprobs(block, 0)),
                 self._event(block, f"{prose.part_event}.done", part=item[prose.field][0]),
             ]
+        elif "execution" in item:
+            events = []
         elif "input" in item:
             events = [
                 self._event(block, "custom_tool_call_input.delta", delta=item["input"]),
@@ -129,12 +149,12 @@ class ResponseWriter(BlockWriter):
         return {"type": "response.in_progress", "response": self.body() | brief}
 
     def finished(self, finished: Finished) -> list[Json]:
-        if finished.reason == "length":
+        if finished.reason == "length" and not self._body.prewarm:
             self._response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         else:
             self._response |= {"status": "completed", "completed_at": int(time.time())}
         self._response["usage"] = _usage(finished)
-        self._keep(self.body())
+        self._response["store"] = bool(self._keep and self._keep(self.body()))
         return [self._lifecycle(self._response["status"])]
 
     def failed(self, error: RequestError) -> Json:
@@ -163,14 +183,22 @@ class ResponseWriter(BlockWriter):
         item: Json = {"id": self._item_id(block), "status": status}
         if block.kind != "call":
             prose = self._prose[block.kind]
-            return item | prose.item | {prose.field: [{**prose.part, "text": block.text}] if block.text else []}
+            part = {**prose.part, "text": block.text, **(_logprobs(block, 0) if block.logprobs else {})}
+            return item | prose.item | {prose.field: [part] if block.text else []}
         tool = self._toolbox.restore(block.name)
+        if tool.kind == SEARCH:
+            search = {"type": "tool_search_call", "execution": "client", "arguments": block.arguments()}
+            return item | search | {"call_id": block.call_id}
         item |= {"call_id": block.call_id, "name": tool.name} | (
             {"namespace": tool.namespace} if tool.namespace else {}
         )
-        if tool.custom:
-            return item | {"type": "custom_tool_call", "input": custom_input(block)}
+        if tool.kind == "custom":
+            return item | {"type": "custom_tool_call", "input": custom_input(block.text)}
         return item | {"type": "function_call", "arguments": block.text}
+
+
+def _logprobs(block: Block, start: int) -> Json:
+    return {"logprobs": list(map(token_logprob, block.logprobs[start:]))} if block.kind == "text" else {}
 
 
 def _item_event(name: str, block: Block, item: Json) -> Json:
@@ -199,11 +227,10 @@ def _echo_request(body: ResponsesBody) -> Json:
         "metadata": body.metadata or {},
         "parallel_tool_calls": body.parallel_tool_calls is not False,
         "previous_response_id": body.previous_response_id,
-        "store": body.store is not False,
         "temperature": body.temperature,
         "text": {"format": {"type": kind, **named}},
         "tool_choice": choice.model_dump(exclude_none=True) if isinstance(choice, ToolChoice) else choice,
         "tools": echo(body.tools or []),
         "top_p": body.top_p,
-        "truncation": "disabled",
+        "truncation": body.truncation or "disabled",
     }

@@ -5,15 +5,17 @@ from functools import partial
 from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
 
-from server.api.blocks import Json
 from server.api.erasing import erase
 from server.api.exchange import EventStream, collect, get_service, owner, read_body, request_id
 from server.api.openapi import describe
+from server.api.refusals import unsupported
+from server.api.replies import RunningTimings
 from server.api.responses.history import history_of
 from server.api.responses.reply import ResponseWriter
 from server.api.responses.schema import ResponsesBody
 from server.api.responses.store import AFFINITY, new_response_id
 from server.api.responses.translate import translate
+from server.api.responses.truncation import start_truncated
 
 router = APIRouter(tags=["Responses"])
 
@@ -27,15 +29,12 @@ async def create_response(http: Request) -> Response:
     items = history.items(body)
     request, toolbox = translate(body, items, request_id(http), owner(http))
 
-    generation = await service.start(request)
-    prompt = generation.fingerprint
-
-    def keep(response: Json) -> None:
-        if body.store is not False:
-            history.keep(items, response, prompt)
-
+    generation = await (start_truncated(service, request) if body.truncation == "auto" else service.start(request))
+    storing = body.store is not False and service.settings.responses_store
+    keep = partial(history.keep, items, prompt=generation.fingerprint) if storing else None
     writer = ResponseWriter(new_response_id(http.scope.get(AFFINITY, "")), service.model_name, body, toolbox, keep)
     if body.stream:
+        writer.running = RunningTimings(generation) if body.timings_per_token else None
         return EventStream(generation, writer)
     [reply] = await collect(http, generation)
     return JSONResponse(writer.whole(reply.events))
@@ -52,8 +51,10 @@ async def count_response_tokens(http: Request) -> Response:
 
 
 @router.get("/v1/responses/{response_id}")
-async def get_response(http: Request, response_id: str) -> Response:
+async def get_response(http: Request, response_id: str, stream: bool = False) -> Response:
     """A stored response."""
+    if stream:
+        raise unsupported("stream", "only the finished response is stored, not its events")
     return JSONResponse(history_of(http).response(response_id))
 
 

@@ -4,17 +4,20 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from server.api.fields import Body, EngineFields, Items, Parts, Strict, TokenLimit
+from server.api.fields import Body, EngineFields, Items, Parts, RefusingBody, Strict, TokenLimit, Verbosity
+from server.api.refusals import OUTSIDE_COMPLETIONS, each
 
 
 class ToolDefinition(Body):
-    type: str = Field("function", description="`function`, `custom` or `namespace`. Any other is hosted, and skipped.")
+    type: str = Field("function", description="A hosted tool is skipped.")
     # A namespace's name is repeated in each of its tools.
     name: str | None = Field(None, max_length=1024)
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: Strict = None
     format: dict[str, Any] | None = Field(None, description="A custom tool's grammar is shown, not enforced.")
+    defer_loading: bool | None = Field(None, description="Not shown until the client's `tool_search` loads it.")
+    execution: str | None = None
     tools: "Items[ToolDefinition] | None" = None
 
 
@@ -61,14 +64,28 @@ class Format(Body):
 
 class TextConfig(Body):
     format: Format | None = None
+    verbosity: Verbosity = None
 
 
-class ReasoningConfig(Body):
+class ReasoningConfig(RefusingBody):
+    refused = each("the model has one way to reason", "mode", "experimental", harmless=("standard",))
+
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+    generate_summary: str | None = None
     effort: str | None = None
     summary: str | None = Field(None, description="If set, the reasoning comes whole as the item's summary.")
 
 
 class ResponsesBody(EngineFields):
+    refused = (
+        OUTSIDE_COMPLETIONS
+        | each("stream the response instead", "background")
+        | each("send previous_response_id, or the whole history", "conversation")
+        | each("send its text as instructions", "prompt")
+        | each("send it as text.format", "response_format")
+        | each("shorten the history yourself, or send truncation: auto", "context_management")
+    )
+
     model: str | None = Field(None, description="Ignored: the server has one model.")
     input: str | Items[Item] | None = None
     instructions: str | None = None
@@ -83,9 +100,13 @@ class ResponsesBody(EngineFields):
     reasoning: ReasoningConfig | None = None
     metadata: dict[str, str] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    truncation: Literal["auto", "disabled"] | None = Field(None, description="auto drops the oldest turns to fit.")
+    include: Items[str] | None = None
+    top_logprobs: int | None = Field(None, ge=0)
+    timings_per_token: bool | None = Field(None, description="Each streamed event has llama-server's `timings`.")
+    return_progress: bool | None = Field(None, description="Stream `prompt_progress` while the prompt is read.")
 
-    background: bool | None = Field(None, description="Not supported.")
-    conversation: Any = Field(None, description="Not supported.")
-    prompt: Any = Field(None, description="Not supported.")
-    response_format: Any = Field(None, description="Not supported.")
-    top_logprobs: int | None = Field(None, description="Not supported.")
+    @property
+    def logprobs(self) -> int | None:
+        included = "message.output_text.logprobs" in (self.include or ())
+        return (self.top_logprobs or 0) if included or self.top_logprobs else None

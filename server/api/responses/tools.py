@@ -1,18 +1,18 @@
 """The model knows only plain functions, so namespaces are flattened and a custom tool takes one string."""
 
-import json
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from server.api.blocks import Block, Json
+from server.api.blocks import Json
+from server.api.custom_tools import custom_tool
 from server.api.responses.schema import ToolDefinition
 from server.errors import RequestError
 from server.request import Tool
 
 logger = logging.getLogger(__name__)
 
-_CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+SEARCH = "tool_search"
 
 
 @dataclass(frozen=True)
@@ -21,14 +21,18 @@ class ClientTool:
 
     name: str
     namespace: str | None = None
-    custom: bool = False
+    # The type of its definition.
+    kind: str = "function"
 
 
 class Toolbox:
-    def __init__(self, definitions: Iterable[ToolDefinition]) -> None:
+    def __init__(self, declared: list[ToolDefinition], loaded: list[ToolDefinition]) -> None:
+        """`loaded` are those that items of the history have brought."""
+        # A deferred tool waits only if the client can load it: a hosted search cannot run here.
+        deferring = any(map(_is_own_search, declared))
         self.tools: dict[str, Tool] = {}
         self._known: dict[str, ClientTool] = {}
-        for known, tool in _flattened(definitions):
+        for known, tool in (*_flattened(declared, deferring), *_flattened(loaded, deferring=False)):
             if self._known.setdefault(tool.name, known) != known:
                 raise RequestError("Two tools have the same name once namespaces are joined on.", param="tools")
             self.tools[tool.name] = tool
@@ -39,16 +43,6 @@ class Toolbox:
 
 def flat_name(name: str, namespace: str | None) -> str:
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
-
-
-def custom_arguments(text: object) -> str:
-    return json.dumps({"input": text or ""}, ensure_ascii=False)
-
-
-def custom_input(call: Block) -> str:
-    """If the model wrote something other than the one string, the tool gets all that it wrote."""
-    text = call.arguments().get("input")
-    return text if isinstance(text, str) else call.text
 
 
 def echo(definitions: Iterable[ToolDefinition]) -> list[Json]:
@@ -65,22 +59,31 @@ def echo(definitions: Iterable[ToolDefinition]) -> list[Json]:
     return echoed
 
 
+def _is_own_search(definition: ToolDefinition) -> bool:
+    return definition.type == SEARCH and definition.execution == "client"
+
+
 def _flattened(
-    definitions: Iterable[ToolDefinition], namespace: str | None = None
+    definitions: Iterable[ToolDefinition], deferring: bool, namespace: str | None = None
 ) -> Iterator[tuple[ClientTool, Tool]]:
     for definition in definitions:
+        if deferring and definition.defer_loading:
+            continue
+        if _is_own_search(definition):
+            yield ClientTool(SEARCH, kind=SEARCH), _tool(SEARCH, definition)
+            continue
         if definition.type not in ("function", "custom", "namespace"):
             logger.debug("Skipped a hosted tool")
             continue
         if not definition.name:
             raise RequestError(f"Each {definition.type} tool needs a name, beside its type.", param="tools")
         if definition.type != "namespace":
-            known = ClientTool(definition.name, namespace, definition.type == "custom")
+            known = ClientTool(definition.name, namespace, definition.type)
             yield known, _tool(flat_name(definition.name, namespace), definition)
         elif namespace:
             raise RequestError("A namespace cannot hold another namespace.", param="tools")
         else:
-            yield from _flattened(_members(definition), definition.name)
+            yield from _flattened(_members(definition), deferring, definition.name)
 
 
 def _members(namespace: ToolDefinition) -> list[ToolDefinition]:
@@ -94,9 +97,6 @@ def _members(namespace: ToolDefinition) -> list[ToolDefinition]:
 
 def _tool(name: str, definition: ToolDefinition) -> Tool:
     description = definition.description or ""
-    if definition.type == "function":
-        return Tool(name, description, definition.parameters or {}, bool(definition.strict))
-    match definition.format:
-        case {"definition": str(grammar), "syntax": str(syntax)}:
-            description = f"{description}\n\nThe input must match this {syntax} grammar:\n{grammar}".lstrip()
-    return Tool(name, description, _CUSTOM_PARAMETERS)
+    if definition.type == "custom":
+        return custom_tool(name, description, definition.format)
+    return Tool(name, description, definition.parameters or {}, bool(definition.strict))

@@ -2,35 +2,27 @@
 
 from dataclasses import replace
 
-from server.api.content import refuse_unread
-from server.api.fields import json_format, token_limit
+from server.api.content import keep_thoughts, refuse_unread
+from server.api.fields import json_format, with_verbosity
 from server.api.responses.items import to_messages
 from server.api.responses.schema import Format, Item, ResponsesBody, ToolChoice
 from server.api.responses.tools import Toolbox, flat_name
 from server.errors import RequestError
 from server.request import Conversation, GenerationRequest, Message
 
-_UNSUPPORTED = {
-    "background": "stream the response instead",
-    "conversation": "send previous_response_id, or the whole history",
-    "prompt": "send its text as instructions",
-    "response_format": "send it as text.format",
-    "top_logprobs": "use /v1/chat/completions",
-}
-
 
 def translate(body: ResponsesBody, items: list[Item], request_id: str, owner: str) -> tuple[GenerationRequest, Toolbox]:
     """`items` is the whole history, with the stored part put in."""
-    for name, advice in _UNSUPPORTED.items():
-        if getattr(body, name):
-            raise RequestError(f"{name} is not supported: {advice}.", param=name, code="unsupported_parameter")
-    toolbox = Toolbox([*(body.tools or []), *(tool for item in items for tool in item.tools or [])])
+    toolbox = Toolbox(body.tools or [], [tool for item in items for tool in item.tools or []])
+    context = body.reasoning and body.reasoning.context
+    thoughts = {"preserve_reasoning": True} if context == "all_turns" else {}
     opening = [Message("system", body.instructions)] if body.instructions else []
+    messages = (*opening, *to_messages(items))
     conversation = Conversation(
-        messages=(*opening, *to_messages(items)),
+        messages=keep_thoughts(messages, 1) if context == "current_turn" else messages,
         tools=tuple(toolbox.tools.values()),
         parallel_tool_calls=body.parallel_tool_calls is not False,
-        template_kwargs=body.chat_template_kwargs or {},
+        template_kwargs=thoughts | (body.chat_template_kwargs or {}),
         reasoning_effort=body.reasoning.effort if body.reasoning else None,
     )
     if not conversation.messages:
@@ -43,8 +35,9 @@ def translate(body: ResponsesBody, items: list[Item], request_id: str, owner: st
     wanted = (body.text and body.text.format) or Format()
     request = GenerationRequest(
         id=request_id,
-        input=conversation,
-        max_tokens=token_limit(body.max_output_tokens),
+        input=with_verbosity(conversation, body.text.verbosity if body.text else None),
+        max_tokens=body.token_limit(body.max_output_tokens),
+        logprobs=body.logprobs,
         output_format=json_format(wanted.type, wanted.json_schema, "text.format.schema"),
         owner=owner,
         **body.engine_options(),

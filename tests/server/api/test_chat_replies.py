@@ -68,7 +68,7 @@ def test_without_include_usage_every_chunk_has_a_choice_and_the_last_has_timings
 def test_case_24_overflow_is_a_400_in_the_words_that_harnesses_match(server, stream, size):
     error = refusal(server.http.post(CHAT, json=chat_body("x" * size, stream=stream)))
     assert error["n_prompt_tokens"] > CONTEXT
-    assert (error["type"], error["code"]) == ("invalid_request_error", "context_length_exceeded")
+    assert (error["type"], error["code"]) == ("exceed_context_size_error", "context_length_exceeded")
     assert error["message"] == (
         f"This model's maximum context length is {CONTEXT} tokens. "
         f"The request ({error['n_prompt_tokens']} tokens) exceeds the available context size."

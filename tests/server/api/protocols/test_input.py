@@ -99,8 +99,8 @@ def test_older_spellings_of_history_are_read(server):
         ({"response_format": {"type": "json_schema"}}, "needs its schema"),
         ({"response_format": {"type": "text", "schema": SCHEMA}}, "takes no schema"),
         ({"response_format": {"type": "json_object", "schema": SCHEMA}, "json_schema": {}}, "two different"),
-        ({"functions": [{"name": "f"}]}, "send tools"),
-        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "custom tool"),
+        ({"functions": [{"name": "f"}], "tools": [{"function": {"name": "g"}}]}, "not both"),
+        ({"tools": [{"type": "custom", "name": "f"}]}, "custom: Field required"),
         ({"messages": [{**user("Look."), "images": ["AAAA"]}]}, "(image)"),
     ],
 )
