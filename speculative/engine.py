@@ -108,7 +108,14 @@ class Engine:
         """How much of the prompt `begin` would not evaluate. The last token always is, for its logits."""
         return self._memory.reachable(held, _shared_length(held, prompt))
 
-    def begin(self, sequence: Sequence, prompt: Tokens[int], decoder: Decoder, hints: DraftHints = _NO_HINTS, scorer: Scorer | None = None) -> int:
+    def begin(
+        self,
+        sequence: Sequence,
+        prompt: Tokens[int],
+        decoder: Decoder,
+        hints: DraftHints = _NO_HINTS,
+        scorer: Scorer | None = None,
+    ) -> int:
         """Start a request. Rewinds as far as it must, and returns how many tokens are reused.
 
         Memory keeps no logits, so the rows that a `scorer` needs are evaluated again.
