@@ -3,9 +3,13 @@
 Schemas and grammars are measured where they are compiled, in `server.chat`.
 """
 
+from collections.abc import Sequence
+
 from server.api.settings import ApiSettings
 from server.errors import RequestError
 from server.request import Conversation, GenerationRequest
+
+_BREAKERS_PER_CHOICE = 16
 
 
 def over_limit(what: str, limit: float, name: str, *, param: str | None = None, status: int = 400) -> RequestError:
@@ -23,6 +27,19 @@ def check_limit(settings: ApiSettings, name: str, amount: int, what: str, param:
 def check_text(length: int, settings: ApiSettings) -> None:
     """The tokenizer cannot be interrupted, and takes about a hundred bytes for each character of a long word."""
     check_limit(settings, "max_text_length", length, "Too many characters of text")
+
+
+def check_choices(requests: Sequence[GenerationRequest], settings: ApiSettings) -> int:
+    """Returns how many there are."""
+    choices = sum(request.n for request in requests)
+    check_limit(settings, "max_choices", choices, "Too many choices", "n")
+    breakers = len(set(requests[0].sampling.get("dry_sequence_breakers", ())))
+    # For each choice, a breaker can take a table of a quarter of a megabyte.
+    limit = _BREAKERS_PER_CHOICE * settings.max_choices
+    if choices > 1 and choices * breakers > limit:
+        what = f"Too many dry_sequence_breakers over all choices ({choices * breakers})"
+        raise over_limit(what, limit, "max_choices", param="dry_sequence_breakers")
+    return choices
 
 
 def check_request(request: GenerationRequest, settings: ApiSettings) -> None:

@@ -12,7 +12,7 @@ from server.checks.checker import Checker
 from server.checks.review import Review
 from server.errors import RequestError
 from server.generation import ChoiceListener, Doorbell, Generation, PromptOnlyListener
-from server.limits import check_limit
+from server.limits import check_choices, check_limit
 from server.metrics import Metrics
 from server.planning import Plan, Planner
 from server.request import GenerationRequest
@@ -55,8 +55,7 @@ class Service:
 
         Whatever can be refused is refused here, with RequestError, so that no header has been sent yet.
         """
-        choices = sum(request.n for request in requests)
-        check_limit(self.settings, "max_choices", choices, "Too many choices", "n")
+        choices = check_choices(requests, self.settings)
         # Clients retry a 429. Preparing each try would take the cores from the requests that they wait for.
         self.slots.check_room(choices)
         plans = await self.threads.run(lambda: [self._planner.plan(request) for request in requests])

@@ -120,4 +120,7 @@ class MetricsResponse(Response):
 async def metrics(http: Request) -> Response:
     """Prometheus metrics."""
     service = get_service(http)
-    return MetricsResponse(service.metrics.render(), headers={"Process-Start-Time-Unix": str(service.started)})
+    response = MetricsResponse(service.metrics.render())
+    # In llama-server's own spelling, which `headers` would put in lower case.
+    response.raw_headers.append((b"Process-Start-Time-Unix", str(service.started).encode()))
+    return response

@@ -88,9 +88,23 @@ def _samplers(vocabulary: Vocabulary, p: SamplingParams) -> Iterator[Any]:
         yield llama_cpp.llama_sampler_init_dist(seed)
 
 
+class _Dry:
+    """Making one searches the whole vocabulary for each breaker, so the choices of a request copy it."""
+
+    def __init__(self, vocabulary: Vocabulary, settings: tuple[float, float, int, int, tuple[str, ...]]) -> None:
+        self.settings = settings
+        texts = [text.encode(errors="replace") for text in dict.fromkeys(settings[-1]) if text]
+        breakers: Any = (ctypes.c_char_p * len(texts))(*texts)
+        self.handle = llama_cpp.llama_sampler_init_dry(vocabulary.handle, *settings[:-1], breakers, len(texts))
+        weakref.finalize(self, llama_cpp.llama_sampler_free, self.handle)
+
+
+_latest_dry: weakref.WeakKeyDictionary[Vocabulary, _Dry] = weakref.WeakKeyDictionary()
+
+
 def _dry(vocabulary: Vocabulary, p: SamplingParams) -> Any:
-    texts = [text.encode(errors="replace") for text in dict.fromkeys(p.dry_sequence_breakers) if text]
-    breakers: Any = (ctypes.c_char_p * len(texts))(*texts)
-    return llama_cpp.llama_sampler_init_dry(
-        vocabulary.handle, p.dry_multiplier, p.dry_base, p.dry_allowed_length, p.dry_window, breakers, len(texts)
-    )
+    settings = (p.dry_multiplier, p.dry_base, p.dry_allowed_length, p.dry_window, p.dry_sequence_breakers)
+    dry = _latest_dry.get(vocabulary)
+    if dry is None or dry.settings != settings:
+        dry = _latest_dry[vocabulary] = _Dry(vocabulary, settings)
+    return llama_cpp.llama_sampler_clone(dry.handle)

@@ -86,6 +86,11 @@ def test_other_servers_ways_to_ask_for_a_format_are_honoured(server, fields, ans
     assert text_of(chat(server, temperature=0, **fields)).strip(" ") == answer
 
 
+def test_many_choices_cannot_each_have_many_breakers(server):
+    body = chat_body(n=17, dry_sequence_breakers=list(map(str, range(64))))
+    assert refusal(server.http.post(CHAT, json=body))["code"] == "limit_exceeded"
+
+
 def test_ollamas_format_json_asks_for_an_object():
     assert ChatBody(**chat_body(format="json")).output_format().schema == {"type": "object"}
 
