@@ -9,6 +9,7 @@ from speculative.decoder import Decoder, Scorer
 from speculative.drafters.base import Drafter, ModelDrafter
 from speculative.drafting import Drafting
 from speculative.errors import InputError
+from speculative.ledger import Ledger
 from speculative.memory import Memory
 from speculative.policy.base import Clock, Policy
 from speculative.prefix import common_prefix
@@ -28,7 +29,7 @@ _NO_HINTS = DraftHints()
 class Engine:
     """Closes the gap between the known and the evaluated tokens of its sequences, one step at a time.
 
-    One thread owns it. Others may read its attributes and call `prices`.
+    One thread owns it. Others may read its attributes and call `prices` and `ledger`.
     """
 
     def __init__(
@@ -87,8 +88,11 @@ class Engine:
 
     @property
     def free_cells(self) -> int:
-        """At least so many are free: cells that forks share are counted for each of them."""
-        return max(0, self.traits.n_ctx - sum(sequence.evaluated for sequence in self._sequences.values()))
+        return self.ledger().free
+
+    def ledger(self) -> Ledger:
+        """The cells as they stand now."""
+        return self._memory.ledger(list(self._sequences.values()))
 
     def prices(self) -> Mapping[int, float]:
         """Seconds for a pass by its rows, as the policy now believes."""

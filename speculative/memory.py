@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from speculative.drafters.base import ModelDrafter
+from speculative.ledger import Ledger, Shares, after_fork, after_trim
 from speculative.rollback import can_trim, window_holds
 from speculative.sequence import Blob, Checkpoint, Sequence, Snapshot
 from speculative.target import Hidden, Target
@@ -21,8 +22,16 @@ class Memory:
         self._traits = target.traits
         self._drafters = drafters
         self._faults = faults
+        # Drafters' caches are no larger than the target's, so they could not hold copies of what it shares.
+        self._forks_share = self._traits.shares_cells and not drafters
+        self._shares: Shares = {}
         # A drafter that lost its place stays off for a sequence until that starts from nothing.
         self._following = [list(drafters) for _ in range(self._traits.n_seq)]
+
+    def ledger(self, sequences: list[Sequence]) -> Ledger:
+        held = {each.id: each.evaluated for each in sequences}
+        known = {each.id: len(each.tokens) for each in sequences}
+        return Ledger(self._traits, self._forks_share, held, known, self._shares)
 
     def following(self, sequence: Sequence) -> list[ModelDrafter]:
         """The drafters that stand where the target does."""
@@ -67,14 +76,14 @@ class Memory:
         elif point == 0 or not self._target.trim(sequence.id, point):
             self.clear(sequence)
         elif point < sequence.evaluated:
-            _stand_at(sequence, point)
+            self._stand_at(sequence, point)
             for drafter in self._following[sequence.id]:
                 with self._contained(drafter, sequence):
                     drafter.trim(sequence.id, point)
 
     def clear(self, sequence: Sequence) -> None:
         self._target.trim(sequence.id, 0)
-        _stand_at(sequence, 0)
+        self._stand_at(sequence, 0)
         for drafter in self._drafters:
             drafter.trim(sequence.id, 0)
         self._following[sequence.id] = list(self._drafters)
@@ -94,19 +103,22 @@ class Memory:
     def restore(self, sequence: Sequence, snapshot: Snapshot) -> bool:
         self.clear(sequence)
         length = len(snapshot.tokens)
-        if not self._target.load(sequence.id, snapshot.state, partial=False) or not self._holds(sequence, length):
+        with self._cleared_on_failure(sequence):
+            loaded = self._target.load(sequence.id, snapshot.state, partial=False)
+        if not loaded or not self._holds(sequence, length):
             self.clear(sequence)
             return False
         sequence.checkpoints = sorted(snapshot.checkpoints, key=lambda checkpoint: checkpoint.length)
-        _stand_at(sequence, length)
+        self._stand_at(sequence, length)
         self._load_drafters(sequence, snapshot.drafters, partial=False)
         return True
 
     def fork(self, source: Sequence, destination: Sequence) -> bool:
         self.clear(destination)
-        # Drafters' caches are no larger than the target's, so they could not hold copies of what it shares.
-        if self._drafters or not self._target.share(source.id, destination.id):
-            return self.restore(destination, self.save(source))
+        with self._cleared_on_failure(destination):
+            if not (self._forks_share and self._target.share(source.id, destination.id)):
+                return self.restore(destination, self.save(source))
+        self._shares = after_fork(self._shares, source.id, destination.id, source.evaluated)
         destination.checkpoints = list(source.checkpoints)
         destination.evaluated = source.evaluated
         return True
@@ -127,7 +139,7 @@ class Memory:
     def _fall_back(self, sequence: Sequence, length: int) -> None:
         checkpoint = _latest(sequence, length)
         if checkpoint and self._load_partial(sequence, checkpoint.length, checkpoint.state):
-            _stand_at(sequence, checkpoint.length)
+            self._stand_at(sequence, checkpoint.length)
             self._load_drafters(sequence, checkpoint.drafters, partial=True)
         else:
             self.clear(sequence)
@@ -136,6 +148,11 @@ class Memory:
         # Without the trim, stale attention cells stay, and llama.cpp reports nothing.
         loaded = self._target.load(sequence.id, state, partial=True) and self._target.trim(sequence.id, length)
         return loaded and self._holds(sequence, length)
+
+    def _stand_at(self, sequence: Sequence, length: int) -> None:
+        sequence.evaluated = length
+        sequence.checkpoints[:] = [each for each in sequence.checkpoints if each.length <= length]
+        self._shares = after_trim(self._shares, sequence.id, length)
 
     def _holds(self, sequence: Sequence, length: int) -> bool:
         return self._target.length(sequence.id) == length
@@ -164,6 +181,14 @@ class Memory:
         drafter.trim(sequence.id, 0)
 
     @contextmanager
+    def _cleared_on_failure(self, sequence: Sequence) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.clear(sequence)
+            raise
+
+    @contextmanager
     def _contained(self, drafter: ModelDrafter, sequence: Sequence) -> Iterator[None]:
         try:
             yield
@@ -173,8 +198,3 @@ class Memory:
 
 def _latest(held: Sequence | Snapshot, length: int) -> Checkpoint | None:
     return max((each for each in held.checkpoints if each.length <= length), key=lambda each: each.length, default=None)
-
-
-def _stand_at(sequence: Sequence, length: int) -> None:
-    sequence.evaluated = length
-    sequence.checkpoints[:] = [each for each in sequence.checkpoints if each.length <= length]

@@ -32,6 +32,15 @@ class Traits:
     n_rs_seq: int = 0
     # The sliding window, or 0.
     n_swa: int = 0
+    # Whether any layer attends. If none does, a token takes no cell.
+    attends: bool = True
+    # Whether `Target.share` can work.
+    shares_cells: bool = False
+
+    @property
+    def pools_cells(self) -> bool:
+        """Whether the cells that one sequence takes are lost to the others."""
+        return self.unified and self.attends
 
     @property
     def needs_checkpoints(self) -> bool:

@@ -107,10 +107,10 @@ def _delete_slot_files(folder: Path, who: str) -> None:
 
 async def _save(service: Service, slot_id: int, who: str, path: Path) -> dict[str, int]:
     slots = service.slots
-    scope, snapshot = await asyncio.wrap_future(slots.when_idle(slot_id, partial(slots.actions.save, owner=who)))
+    key, snapshot = await asyncio.wrap_future(slots.when_idle(slot_id, partial(slots.actions.save, owner=who)))
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        written = await asyncio.to_thread(write_file, path, slots.origin, scope, snapshot)
+        written = await asyncio.to_thread(write_file, path, slots.origin, key.scope, snapshot, key.reply_start)
     except FileExistsError:
         message = "`filename` names a file that is not a slot file, which is never replaced. Choose another name."
         raise RequestError(message, param="filename") from None
@@ -131,7 +131,11 @@ async def _restore(service: Service, slot_id: int, who: str, path: Path) -> dict
     if differences:
         logger.info("A slot file was made with another %s, so its tokens are evaluated again", ", ".join(differences))
     restore = partial(
-        slots.actions.restore, scope=Scope(who, head.scope.salt), snapshot=snapshot, trusted=not differences
+        slots.actions.restore,
+        scope=Scope(who, head.scope.salt),
+        snapshot=snapshot,
+        reply_start=head.reply_start,
+        trusted=not differences,
     )
     if evaluation := await asyncio.wrap_future(slots.when_idle(slot_id, restore)):
         await asyncio.wrap_future(evaluation)

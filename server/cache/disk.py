@@ -1,9 +1,11 @@
 """The cache's folder. Its index belongs to the worker thread, and a thread of its own reads and writes the files."""
 
+import errno
 import logging
 import math
 import os
 import re
+import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -24,6 +26,7 @@ from server.cache.origin import Origin
 from server.cache.shelf import Entry, Shelf
 from speculative.errors import LoadError
 from speculative.sequence import Snapshot
+from speculative.target import Traits
 
 logger = logging.getLogger(__name__)
 
@@ -31,28 +34,33 @@ logger = logging.getLogger(__name__)
 _OWN_NAME = re.compile(r"[0-9a-f]{32}\.forerun")
 # A state that waits to be written is held in memory beyond every budget.
 MAX_WRITES = 2
+# Seconds until a write that failed is tried again. They double with each failure in a row, up to the second figure.
+FIRST_RETRY, LAST_RETRY = 1.0, 60.0
 
 
 class DiskCache:
     """A fault in reading or writing does not reach the caller: it is logged, and the result is a miss."""
 
-    def __init__(self, folder: Path, limit: float, origin: Origin, needs_checkpoints: bool, wake: Callable[[], None]):
+    def __init__(self, folder: Path, limit: float, origin: Origin, traits: Traits, wake: Callable[[], None]):
         """`wake` is called from another thread when a read or a write has ended."""
         self.files: Shelf[Path] = Shelf(limit)
         # States on their way to a file, which can be found meanwhile.
         self.unwritten: Shelf[Snapshot] = Shelf(math.inf)
+        # By `time.monotonic`, when writing is worth another try.
+        self.retry_at = 0.0
+        self._retry_seconds = 0.0
         self._folder = folder
         self._origin = origin
-        self._needs_checkpoints = needs_checkpoints
+        self._traits = traits
         self._wake = wake
-        self._writes: dict[Future[Entry[Path] | None], Entry[Snapshot]] = {}
+        self._writes: dict[Future[Entry[Path] | OSError], Entry[Snapshot]] = {}
         # Separate, so that a request's read never waits behind a write.
         self._writer = ThreadPoolExecutor(1, "cache-writer")
         self._reader = ThreadPoolExecutor(1, "cache-reader")
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             remove_partial_files(folder)
-            found = [(path.stat(), path) for path in self._own_files()]
+            found = [(stat, path) for path in self._own_files() if (stat := _stat(path))]
         except OSError as error:
             raise LoadError(f"--cache-dir {folder} cannot be used: {error.strerror}") from None
         for stat, path in sorted(found, key=lambda item: item[0].st_mtime):
@@ -77,22 +85,34 @@ class DiskCache:
         future.add_done_callback(lambda _: self._wake())
         return True
 
-    def read(self, entry: Entry[Path]) -> Future[Snapshot | None]:
+    def read(self, entry: Entry[Path]) -> Future[Snapshot | Exception]:
+        """Give a result that is an error to `read_failed`."""
         self.files.touch(entry)
         future = self._reader.submit(self._read, entry)
         future.add_done_callback(lambda _: self._wake())
         return future
 
-    def settle(self, timeout: float = 0.0) -> None:
-        """Take the files that have been written into the index."""
+    def read_failed(self, entry: Entry[Path], error: Exception) -> None:
+        """Only a damaged file is deleted. After a fault of the disk or of memory, the next request tries again."""
+        if isinstance(error, DamagedFileError):
+            self.discard(entry)
+        elif isinstance(error, CacheFileError | FileNotFoundError):
+            self.files.remove(entry)
+
+    def settle(self, timeout: float = 0.0) -> bool:
+        """Take the files that have been written into the index. False if a write has failed."""
+        sound = True
         for future in wait(self._writes, timeout).done:
             waiting, written = self._writes.pop(future), future.result()
-            if written and waiting in self.unwritten:
-                self._add(written)
-            elif written:
-                # Erased or superseded meanwhile.
-                self.discard(written)
+            if isinstance(written, OSError):
+                sound = False
+                self._put_off(waiting, written)
+            else:
+                self.retry_at = self._retry_seconds = 0.0
+                # It may have been erased or superseded meanwhile.
+                (self._add if waiting in self.unwritten else self.discard)(written)
             self.unwritten.remove(waiting)
+        return sound
 
     def discard(self, entry: Entry[Path]) -> None:
         self.files.remove(entry)
@@ -113,7 +133,8 @@ class DiskCache:
 
         def delete() -> None:
             # The writer is one thread, so those writes have ended.
-            paths = [entry.state for entry in (*entries, *(future.result() for future in writes)) if entry]
+            written = (future.result() for future in writes)
+            paths = [entry.state for entry in (*entries, *written) if isinstance(entry, Entry)]
             if owner is not None and self._folder.exists():
                 paths += (path for path in self._own_files() if owner_of(path) == owner)
             for path in paths:
@@ -126,7 +147,7 @@ class DiskCache:
         self._writer.shutdown(wait=not self.busy, cancel_futures=self.busy)
 
     def _own_files(self) -> list[Path]:
-        return [path for path in self._folder.iterdir() if _OWN_NAME.fullmatch(path.name)]
+        return [path for path in self._folder.iterdir() if _OWN_NAME.fullmatch(path.name) and _stat(path)]
 
     def _index(self, path: Path, size: int) -> None:
         try:
@@ -139,32 +160,44 @@ class DiskCache:
                 _delete(path)
             else:
                 # Another model or release may want it. It matches no prompt, and is the first to make room.
-                self._add(Entry(Key(Scope(salt=path.name)), None, size, path))
+                self._add(Entry(Key(Scope(salt=path.name)), None, size, path, usable=False))
             return
-        stops = head.checkpoint_lengths if self._needs_checkpoints else None
-        self._add(Entry(Key.of(head.scope, head.tokens), stops, size, path))
+        fits = len(head.tokens) <= self._traits.n_ctx_seq
+        if not fits:
+            logger.warning("Cache file %s is not used: its %d tokens exceed the context", path.name, len(head.tokens))
+        stops = head.checkpoint_lengths if self._traits.needs_checkpoints else None
+        self._add(Entry(head.key, stops, size, path, usable=fits))
 
     def _add(self, entry: Entry[Path]) -> None:
         for gone in self.files.add(entry):
             self.discard(gone)
 
-    def _write(self, entry: Entry[Snapshot]) -> Entry[Path] | None:
-        path = self._folder / f"{uuid.uuid4().hex}.forerun"
+    def _put_off(self, entry: Entry[Snapshot], error: OSError) -> None:
+        if not self._retry_seconds:
+            logger.warning("%d tokens could not be written to --cache-dir: %s", len(entry.key), error.strerror)
+        self._retry_seconds = min(LAST_RETRY, 2 * self._retry_seconds or FIRST_RETRY)
+        self.retry_at = time.monotonic() + self._retry_seconds
+
+    def _write(self, entry: Entry[Snapshot]) -> Entry[Path] | OSError:
+        path, key = self._folder / f"{uuid.uuid4().hex}.forerun", entry.key
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            return Entry(entry.key, entry.stops, write_file(path, self._origin, entry.key.scope, entry.state), path)
+            size = write_file(path, self._origin, key.scope, entry.state, key.reply_start)
         except OSError as error:
-            logger.warning("%d tokens could not be written to --cache-dir: %s", len(entry.key), error.strerror)
-            return None
+            return error.with_traceback(None)
+        except MemoryError:
+            return OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+        return Entry(key, entry.stops, size, path)
 
-    def _read(self, entry: Entry[Path]) -> Snapshot | None:
+    def _read(self, entry: Entry[Path]) -> Snapshot | Exception:
         try:
             head, snapshot = read_file(entry.state)
-            if self._origin.differences(head.origin) or Key.of(head.scope, head.tokens) != entry.key:
+            if self._origin.differences(head.origin) or head.key != entry.key:
                 raise CacheFileError("has been replaced by another")
         except (CacheFileError, OSError, MemoryError) as error:
             logger.warning("Cache file %s is not used: it %s", entry.state.name, describe(error))
-            return None
+            # Its frames hold all that was read.
+            return error.with_traceback(None)
         with suppress(OSError):
             # The next start orders the files by this time.
             os.utime(entry.state)
@@ -176,6 +209,13 @@ def describe(error: Exception) -> str:
     if isinstance(error, CacheFileError):
         return str(error)
     return f"cannot be read ({error.strerror if isinstance(error, OSError) else 'out of memory'})"
+
+
+def _stat(path: Path) -> os.stat_result | None:
+    """None for all but a plain file: a dangling link, a pipe, or what another process has just deleted."""
+    with suppress(OSError):
+        return path.stat() if path.is_file() else None
+    return None
 
 
 def _delete(path: Path) -> None:

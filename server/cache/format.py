@@ -4,6 +4,7 @@ Stored files must stay readable: a change of meaning needs a new version, and a 
 """
 
 import errno
+import fcntl
 import os
 import struct
 import tempfile
@@ -18,7 +19,7 @@ from typing import BinaryIO
 import numpy as np
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
 
-from server.cache.keys import TOKEN_BYTES, Scope
+from server.cache.keys import TOKEN_BYTES, Key, Scope
 from server.cache.origin import Origin
 from speculative.sequence import Blob, Checkpoint, Snapshot
 
@@ -64,6 +65,7 @@ class _Header(BaseModel):
     salt: str
     state: _Part
     checkpoints: list[_Part]
+    reply_start: NonNegativeInt = 0
 
 
 @dataclass(frozen=True)
@@ -75,9 +77,14 @@ class Head:
     tokens: tuple[int, ...]
     checkpoint_lengths: tuple[int, ...]
     file_bytes: int
+    reply_start: int
+
+    @property
+    def key(self) -> Key:
+        return Key.of(self.scope, self.tokens, self.reply_start)
 
 
-def write_file(path: Path, origin: Origin, scope: Scope, snapshot: Snapshot) -> int:
+def write_file(path: Path, origin: Origin, scope: Scope, snapshot: Snapshot, reply_start: int = 0) -> int:
     """Replace `path` whole or not at all, readable by its owner only. Returns its size.
 
     Raises FileExistsError if something that Forerun did not write has that name.
@@ -89,8 +96,9 @@ def write_file(path: Path, origin: Origin, scope: Scope, snapshot: Snapshot) -> 
         salt=scope.salt,
         state=_sizes(len(snapshot.tokens), snapshot),
         checkpoints=[_sizes(checkpoint.length, checkpoint) for checkpoint in snapshot.checkpoints],
+        reply_start=reply_start,
     )
-    text = header.model_dump_json().encode()
+    text = header.model_dump_json(exclude_defaults=True).encode()
     preamble = _PREAMBLE.pack(MAGIC, VERSION, len(text), len(snapshot.tokens))
     parts: list[Snapshot | Checkpoint] = [snapshot, *snapshot.checkpoints]
     blobs = [blob for part in parts for blob in (part.state, *part.drafters.values())]
@@ -135,10 +143,13 @@ def owner_of(path: Path) -> str | None:
 
 
 def remove_partial_files(folder: Path) -> None:
-    """Clear up after a process that was killed while it wrote."""
+    """Clear up after a process that was killed while it wrote. One that is still writing holds a lock."""
     with suppress(OSError):
         for path in (*folder.glob(f".*{PARTIAL_SUFFIX}"), *folder.glob(f"*/.*{PARTIAL_SUFFIX}")):
-            path.unlink(missing_ok=True)
+            # Without O_NONBLOCK, opening a pipe would wait for ever.
+            with suppress(OSError), os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                path.unlink()
 
 
 def _sizes(length: int, part: Snapshot | Checkpoint) -> _Part:
@@ -151,12 +162,15 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
     descriptor, name = tempfile.mkstemp(PARTIAL_SUFFIX, ".", path.parent)
     try:
         with os.fdopen(descriptor, "wb") as file:
+            # Some file systems have no locks. Nothing is cleared up on those.
+            with suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_EX)
             yield file
             file.flush()
             os.fsync(descriptor)
-        if os.path.lexists(path) and not is_ours(path):
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
-        Path(name).replace(path)
+            if os.path.lexists(path) and not is_ours(path):
+                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
+            Path(name).replace(path)
     finally:
         Path(name).unlink(missing_ok=True)
 
@@ -190,7 +204,8 @@ class _Reader:
         if file.tell() + body + _CHECKSUM.size != self._size:
             raise DamagedFileError("is not as long as its header says")
         origin = Origin(header.identity, header.vocabulary_size)
-        self.head = Head(origin, Scope(header.owner, header.salt), tuple(tokens.tolist()), lengths, self._size)
+        scope = Scope(header.owner, header.salt)
+        self.head = Head(origin, scope, tuple(tokens.tolist()), lengths, self._size, header.reply_start)
 
     def snapshot(self) -> Snapshot:
         state, drafters = self._blobs(self._header.state)

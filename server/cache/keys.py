@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -29,17 +29,24 @@ class Key:
 
     scope: Scope
     packed: bytes = b""
+    # Where its last reply starts, or 0 if that is not known. A client may send the reply back changed, or not at all.
+    reply_start: int = field(default=0, compare=False)
 
     @classmethod
-    def of(cls, scope: Scope, tokens: Sequence[int]) -> "Key":
-        return cls(scope, array("i", tokens).tobytes())
+    def of(cls, scope: Scope, tokens: Sequence[int], reply_start: int = 0) -> "Key":
+        return cls(scope, array("i", tokens).tobytes(), reply_start if reply_start <= len(tokens) else 0)
 
     def __len__(self) -> int:
         return len(self.packed) // TOKEN_BYTES
 
     def leads_to(self, other: "Key") -> bool:
-        """Whether this is the other sequence, or an earlier stage of it."""
-        return self.scope == other.scope and other.packed.startswith(self.packed)
+        """Whether this is the other sequence, or an earlier stage of it, whatever became of the last reply."""
+        lasting = self.packed[: self.reply_start * TOKEN_BYTES or None]
+        return self.scope == other.scope and other.packed.startswith(lasting)
+
+    def outdated_by(self, other: "Key") -> bool:
+        """Whether the other is a later turn of this conversation, so that nobody will ask for this reply."""
+        return 0 < self.reply_start < other.reply_start and self.leads_to(other)
 
     def common(self, other: "Key") -> int:
         """The length of the shared prefix. Nothing is shared between scopes."""

@@ -1,7 +1,7 @@
 """An index of saved states within a byte budget: which one serves a prompt best, and which one goes first."""
 
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -29,6 +29,8 @@ class Entry(Generic[State]):
     state: State
     # Its request asked for no caching, so it is never written to disk.
     transient: bool = False
+    # If not, this process cannot load it. It is never found, and is the first to go.
+    usable: bool = True
     # The shelf's count of uses at its last one.
     used: int = 0
     # So many of its tokens could come from a later entry instead, while that is on the shelf.
@@ -80,8 +82,8 @@ class Shelf(Generic[State]):
     def __contains__(self, entry: Entry[State]) -> bool:
         return self._entries.get(entry.serial) is entry
 
-    def find(self, key: Key, limit: int) -> Match[State]:
-        """The entry that saves most of the first `limit` tokens. Changes nothing."""
+    def find(self, key: Key, limit: int, wanted: Callable[[Entry[State]], bool] = lambda _: True) -> Match[State]:
+        """The wanted entry that saves most of the first `limit` tokens. Changes nothing."""
         entries = self._sorted.get(key.scope)
         if not entries:
             return Match()
@@ -92,7 +94,7 @@ class Shelf(Generic[State]):
         best, best_reach = None, 0
         for entry in (*neighbours, *entries):
             # Most entries could not win even with the longest prefix, and need no comparing.
-            if entry.reach(ceiling) <= best_reach:
+            if entry.reach(ceiling) <= best_reach or not (entry.usable and wanted(entry)):
                 continue
             reach = entry.reach(min(limit, key.common(entry.key)))
             if reach > best_reach:
@@ -113,10 +115,11 @@ class Shelf(Generic[State]):
         for older in list(self._sorted.get(entry.key.scope, ())):
             common = entry.key.common(older.key)
             covered = entry.reach(common)
-            if common == len(older.key) and common - covered < MIN_GAIN:
+            needed = older.key.reply_start if older.key.outdated_by(entry.key) else len(older.key)
+            if entry.usable and common >= needed and needed - covered < MIN_GAIN:
                 self.remove(older)
                 gone.append(older)
-            elif covered >= self._covered(older):
+            elif entry.usable and covered >= self._covered(older):
                 older.covered, older.covered_by = covered, entry.serial
         self._entries[entry.serial] = entry
         insort(self._sorted.setdefault(entry.key.scope, []), entry, key=_packed)
@@ -143,6 +146,8 @@ class Shelf(Generic[State]):
 
         Only the bytes that must be freed count, or a long conversation would go to make room for a title.
         """
+        if not entry.usable:
+            return 0.0
         freed = max(1, min(entry.nbytes, self.nbytes - self.limit))
         return (len(entry.key) - self._covered(entry)) / freed / (1 + self._uses - entry.used)
 

@@ -15,6 +15,7 @@ from server.cache.origin import Origin
 from server.cache.settings import CacheSettings
 from server.cache.shelf import Entry, Shelf, worth_copying
 from speculative.sequence import Snapshot
+from speculative.target import Traits
 
 # A token's place in a tuple, its int object, and its packed form.
 TOKEN_OVERHEAD = 8 + 32 + 4
@@ -24,16 +25,16 @@ class PromptCache:
     """Belongs to the worker thread."""
 
     def __init__(
-        self, settings: CacheSettings, budget: Budget, origin: Origin, needs_checkpoints: bool, wake: Callable[[], None]
+        self, settings: CacheSettings, budget: Budget, origin: Origin, traits: Traits, wake: Callable[[], None]
     ) -> None:
         self.ram: Shelf[Snapshot] = Shelf(budget.ram)
         self.disk: DiskCache | None = None
         if settings.cache_dir and budget.disk:
-            self.disk = DiskCache(settings.cache_dir, budget.disk, origin, needs_checkpoints, wake)
-        self._needs_checkpoints = needs_checkpoints
+            self.disk = DiskCache(settings.cache_dir, budget.disk, origin, traits, wake)
+        self._needs_checkpoints = traits.needs_checkpoints
         # The shortest state that RAM could not hold. Saving a longer one would only waste time and memory.
         self._too_long = math.inf if budget.ram else 0
-        # Each state is offered to the disk once, so that a full disk is not tried for ever.
+        # Each state is offered to the disk once, so that one for which it has no place is not tried for ever.
         self._offered: WeakSet[Entry[Snapshot]] = WeakSet()
 
     def in_ram(self, key: Key) -> int:
@@ -43,6 +44,8 @@ class PromptCache:
     def wanted_on_disk(self, key: Key, *, exactly: bool = False) -> bool:
         """Whether the disk lacks enough of these tokens for a new file to pay, or with `exactly`, lacks any."""
         if self.disk is None:
+            return False
+        if any(key.outdated_by(entry.key) for entry in (*self.disk.files, *self.disk.unwritten) if entry.usable):
             return False
         held = max(shelf.find(key, len(key)).reach for shelf in (self.disk.files, self.disk.unwritten))
         return worth_copying(len(key) - held, 0 if exactly else len(key))
@@ -61,7 +64,7 @@ class PromptCache:
         else:
             fitted.transient = transient
         for gone in self.ram.add(fitted) if fitted else ():
-            if not gone.transient and gone.key.common(key) < len(gone.key):
+            if not gone.transient and gone.key.common(key) < len(gone.key) and not gone.key.outdated_by(key):
                 self._spill(gone.key, partial(replace, gone))
         return (fitted is not None and fitted in self.ram) or (not transient and self._spill(key, lambda: whole))
 
@@ -72,6 +75,18 @@ class PromptCache:
     def write(self, entry: Entry[Snapshot]) -> bool:
         self._offered.add(entry)
         return self.disk is not None and self.disk.write(entry)
+
+    def offer_again(self) -> None:
+        self._offered.clear()
+
+    def refuse(self, key: Key) -> None:
+        """llama.cpp will not load this state. Its file stays, for another release or other settings."""
+        on_disk = (*self.disk.files, *self.disk.unwritten) if self.disk else ()
+        for entry in on_disk:
+            entry.usable &= entry.key != key
+        for saved in self.ram:
+            if saved.key == key:
+                self.ram.remove(saved)
 
     def next_to_write(self, *, exactly: bool) -> Entry[Snapshot] | None:
         """The most recently used state that is only in RAM."""

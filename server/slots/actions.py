@@ -28,22 +28,25 @@ class SlotActions:
         self._worker = worker
         self._numbers = numbers
 
-    def save(self, slot: Slot, owner: str) -> tuple[Scope, Snapshot]:
-        if not slot.length or slot.key.scope.owner != owner:
-            # An empty file could only replace a useful one.
-            raise RequestError(f"Slot {slot.id} holds nothing to save. GET /slots shows which do.")
-        snapshot = self._pool.save(slot)
-        if snapshot is None:
+    def save(self, slot: Slot, owner: str) -> tuple[Key, Snapshot]:
+        held = _conversation(slot, owner)
+        if held and slot.length:
+            if snapshot := self._pool.save(slot):
+                return held, snapshot
             raise RequestError("There is no memory for a copy of the slot.", status=507)
-        return slot.key.scope, snapshot
+        for entry in self._cache.ram:
+            if entry.key == held:
+                return entry.key, entry.state
+        # An empty file could only replace a useful one.
+        raise RequestError(f"Slot {slot.id} holds nothing to save. GET /slots shows which do.")
 
     def erase(self, slot: Slot, owner: str) -> tuple[int, Deletion]:
         """Returns the tokens erased."""
-        length, held = slot.length, slot.key
-        if not length or held.scope.owner != owner:
+        held = _conversation(slot, owner)
+        if held is None:
             return 0, None
         self._pool.clear(slot)
-        return length, self._cache.erase(lambda key: key.leads_to(held))
+        return len(held), self._cache.erase(lambda key: key.leads_to(held))
 
     def forget(self, prompt: Fingerprint) -> Deletion:
         """Erase each state that holds a prompt, and its earlier stages. A running request keeps its own."""
@@ -59,32 +62,41 @@ class SlotActions:
                 run.purged = slot.transient = True
         return self._erase_all(lambda key: key.scope.owner == owner, owner)
 
-    def restore(self, slot: Slot, scope: Scope, snapshot: Snapshot, *, trusted: bool) -> Future[None] | None:
+    def restore(
+        self, slot: Slot, scope: Scope, snapshot: Snapshot, reply_start: int, *, trusted: bool
+    ) -> Future[None] | None:
         """If the state is not `trusted`, or is refused, its tokens are evaluated again: wait for the result."""
         length, traits = len(snapshot.tokens), self._engine.traits
         if length >= traits.n_ctx_seq:
             raise RequestError(f"The file has {length} tokens, and a slot's context holds {traits.n_ctx_seq}.")
-        in_use = sum(len(busy.sequence.tokens) for _, busy in self._worker.running)
-        if traits.unified and in_use + length > traits.n_ctx:
+        if traits.pools_cells and self._engine.ledger().promised(self._pool.busy) + length > traits.n_ctx:
             raise RequestError("Running requests leave no room to restore the file. Try again soon.", status=409)
         self._pool.evict(slot)
-        if trusted and self._pool.with_room(lambda: self._engine.restore(slot.sequence, snapshot)):
-            self._pool.holds(slot, scope)
+        if trusted and self._pool.restore(slot, snapshot):
+            self._pool.holds(slot, scope, reply_start)
+            slot.claimed = True
             self._pool.checkpointer.enforce()
             return None
         waiter = _Waiter()
         decoder = SamplingDecoder(self._engine.vocabulary, SamplingParams(temperature=0), snapshot.tokens, 1)
-        job = Job(f"restore-{slot.id}", snapshot.tokens, decoder, waiter, hints=_NO_DRAFTS)
+        job = Job(f"restore-{slot.id}", snapshot.tokens, decoder, waiter, hints=_NO_DRAFTS, slot=slot.id)
         run = Run(job, next(self._numbers), scope)
+        run.key = Key.of(scope, snapshot.tokens, reply_start)
         run.places |= {checkpoint.length: LIKELY for checkpoint in snapshot.checkpoints}
         self._worker.start(run, slot, None)
         return waiter.done
 
     def _erase_all(self, unwanted: Callable[[Key], bool], owner: str | None = None) -> Deletion:
         for slot in self._pool.idle:
-            if slot.length and unwanted(slot.key):
+            if (held := slot.key or slot.moved) and unwanted(held):
                 self._pool.clear(slot)
         return self._cache.erase(unwanted, owner)
+
+
+def _conversation(slot: Slot, owner: str) -> Key | None:
+    """What an idle slot holds for this owner, or held until it was emptied to make room."""
+    held = slot.key or slot.moved
+    return held if held and held.scope.owner == owner else None
 
 
 # With a scope that no request has, so that no drafter passes this text on to another owner.

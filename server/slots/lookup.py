@@ -2,33 +2,19 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from enum import StrEnum
 from pathlib import Path
+from typing import Any
 
-from server.cache.shelf import MIN_GAIN, Entry, Match, worth_copying
+from server.cache.shelf import MIN_GAIN, Entry, worth_copying
 from server.cache.store import PromptCache
+from server.slots.admission import Offer, Tier
 from server.slots.run import Run, Slot
 from speculative import Engine, Snapshot
 
 
-class Tier(StrEnum):
-    NONE = "none"
-    # An idle slot.
-    SLOT = "slot"
-    # The slot of a running request.
-    FORK = "fork"
-    RAM = "ram"
-    DISK = "disk"
-
-
 @dataclass(frozen=True)
-class Found:
-    tier: Tier = Tier.NONE
-    # The tokens that need not be evaluated, and those in the whole state that they come from.
-    reach: int = 0
-    length: int = 0
-    # One of these holds the state.
-    slot: Slot | None = None
+class Found(Offer):
+    # One of these has the state, if no slot has.
     saved: Entry[Snapshot] | None = None
     file: Entry[Path] | None = None
     # The longest prefix shared with anything cached, usable or not, and the length of that thing.
@@ -36,33 +22,28 @@ class Found:
     known: int = 0
 
 
-def find(run: Run, slots: Iterable[Slot], cache: PromptCache, engine: Engine) -> Found:
-    """Sources are tried from the cheapest up, and a dearer one must gain enough to pay for its copy."""
-    best, nearest = Found(), (0, 0)
+def offers(run: Run, slots: Iterable[Slot], cache: PromptCache, engine: Engine, longest: int) -> list[Found]:
+    """Each way to start, the cheapest first. No saved state of more than `longest` tokens is among them."""
+    found, nearest = [Found()], (0, 0)
     for slot in sorted(slots, key=lambda slot: slot.run is not None):
-        common = slot.common(run.key)
-        nearest = max(nearest, (common, slot.length))
-        if common > best.reach:
+        if common := slot.common(run.key):
+            nearest = max(nearest, (common, slot.length))
             reach = engine.reusable(slot.sequence, run.tokens)
-            if worth_copying(reach - best.reach, slot.length) if slot.run else reach > best.reach:
-                best = Found(Tier.FORK if slot.run else Tier.SLOT, reach, slot.length, slot=slot)
+            found.append(Found(Tier.FORK if slot.run else Tier.SLOT, reach, slot.length, slot.id))
+
+    def wanted(entry: Entry[Any]) -> bool:
+        return len(entry.key) <= longest and entry not in run.unread
 
     limit = len(run.tokens) - 1
     for shelf in (cache.ram, cache.disk.unwritten) if cache.disk else (cache.ram,):
-        match = shelf.find(run.key, limit)
+        match = shelf.find(run.key, limit, wanted)
         nearest = max(nearest, (match.common, match.known))
-        if _beats(match, best):
-            best = Found(Tier.RAM, match.reach, match.length, saved=match.entry)
+        found.append(Found(Tier.RAM, match.reach, match.length, saved=match.entry))
     if cache.disk:
-        on_disk = cache.disk.files.find(run.key, limit)
+        on_disk = cache.disk.files.find(run.key, limit, wanted)
         nearest = max(nearest, (on_disk.common, on_disk.known))
-        if _beats(on_disk, best):
-            best = Found(Tier.DISK, on_disk.reach, on_disk.length, file=on_disk.entry)
-    return replace(best, common=nearest[0], known=nearest[1])
-
-
-def _beats(match: Match[Snapshot] | Match[Path], best: Found) -> bool:
-    return worth_copying(match.reach - best.reach, match.length)
+        found.append(Found(Tier.DISK, on_disk.reach, on_disk.length, file=on_disk.entry))
+    return [replace(each, common=nearest[0], known=nearest[1]) for each in found if each.reach or each is found[0]]
 
 
 def find_leader(run: Run, slots: Iterable[Slot], found: Found) -> tuple[Slot, int] | None:
@@ -98,5 +79,5 @@ def explain(run: Run, found: Found | None, reused: int) -> str:
         if passed := [boundary for boundary in run.job.boundaries if boundary <= found.common]:
             line += f", {found.common - passed[-1]} after message boundary {len(passed)} of {len(run.job.boundaries)}"
     if min(found.common, total - 1) - reused >= MIN_GAIN:
-        line += "; nothing nearer had a checkpoint, or was worth its copy"
+        line += "; nothing nearer had a checkpoint, had room, or was worth its copy"
     return line

@@ -62,7 +62,7 @@ class SlotManager:
         kv_bytes = engine.description.get("memory_mib", {}).get("kv", 0) * MIB
         budget = choose_budget(settings, host_memory()[0], kv_bytes / engine.traits.n_ctx)
         self.origin = Origin(engine.identity, engine.vocabulary.size)
-        self._cache = PromptCache(settings, budget, self.origin, engine.traits.needs_checkpoints, self._wake)
+        self._cache = PromptCache(settings, budget, self.origin, engine.traits, self._wake)
         self._pool = Pool(engine, self._cache, settings, budget)
         self._worker = Worker(engine, self._pool, self._cache, settings.cache_prompt, self._forget)
         self.stats = self._worker.stats
@@ -127,7 +127,7 @@ class SlotManager:
                 "limit": self._settings.max_queue,
             },
             "cache": {
-                "cells_used": min(traits.n_ctx, self._pool.cells_used),
+                "cells_used": min(traits.n_ctx, self._engine.ledger().used),
                 "cells_total": traits.n_ctx,
                 "checkpoint_bytes": self._pool.checkpointer.nbytes,
                 "ram": describe_shelf(self._cache.ram),
@@ -192,8 +192,8 @@ class SlotManager:
     def _obey(self, command: Callable[[], None]) -> None:
         command()
         self._worker.changed = True
-        if self._cache.disk and self._cache.disk.busy:
-            self._cache.disk.settle()
+        if self._cache.disk and self._cache.disk.busy and not self._cache.disk.settle():
+            self._pool.offer_again()
 
     def _rest(self, quiet_since: float) -> float | None:
         """Use a pause to write to disk. Returns how long to sleep if no command comes."""
@@ -202,7 +202,7 @@ class SlotManager:
         disk = self._cache.disk
         if disk is None or disk.busy or self._worker.has_jobs:
             return None
-        delay = quiet_since + self._settings.cache_write_delay - time.monotonic()
+        delay = max(quiet_since + self._settings.cache_write_delay, disk.retry_at) - time.monotonic()
         if delay > 0:
             return min(delay, threading.TIMEOUT_MAX)
         return 0.0 if self._pool.write_next(exactly=False) else None
@@ -210,13 +210,16 @@ class SlotManager:
     def _run_actions(self) -> None:
         for item in list(self._actions):
             slot, action, future = item
-            if slot and slot.run:
+            parked = (self._pool.pinned(run) for run in self._worker.waiting if run.parked)
+            if slot and (slot.run or slot in parked):
                 continue
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(action())
                 except RequestError as error:
                     future.set_exception(error)
+                except MemoryError:
+                    future.set_exception(RequestError("There is no memory for this action.", status=507))
             with self._lock:
                 self._actions.remove(item)
 

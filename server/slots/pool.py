@@ -1,7 +1,7 @@
 """The slots: which one a request gets, what is put into it first, and where its old state goes."""
 
 import logging
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from server.cache.budget import Budget
@@ -33,7 +33,7 @@ class Pool:
         self._engine = engine
         self._cache = cache
         self._caching = settings.cache_prompt
-        self._clears_idle = settings.cache_idle_slots and engine.traits.unified
+        self._clears_idle = settings.cache_idle_slots and engine.traits.pools_cells
         self._longest_copy = budget.longest_copy
         self._releases = 0
 
@@ -41,34 +41,41 @@ class Pool:
     def idle(self) -> list[Slot]:
         return [slot for slot in self.slots if slot.run is None]
 
+    @property
+    def busy(self) -> set[int]:
+        return {slot.id for slot in self.slots if slot.run}
+
     def pinned(self, run: Run) -> Slot | None:
         return None if run.job.slot is None else self.slots[run.job.slot % len(self.slots)]
 
-    @property
-    def cells_used(self) -> int:
-        """An estimate: the engine does not say which cells forks really share."""
-        lengths = [(slot.length, slot.shared) for slot in self.slots]
-        return max(sum(max(0, length - shared) for length, shared in lengths), max(lengths)[0])
-
-    def prepare(self, run: Run, found: Found) -> Slot | None:
-        """An idle slot that holds what was found. None if running requests leave no room for that."""
+    def prepare(self, run: Run, found: Found) -> Slot:
+        """An idle slot that holds what was found, or nothing if its copy fails. Admission has seen to the room."""
         if found.saved:
             return self._restore(run, found.saved)
-        slot = self._choose(run, found.slot)
-        if slot is found.slot:
+        source = None if found.holder is None else self.slots[found.holder]
+        slot = self._choose(run, source)
+        if slot is source:
             return slot
         self.clear(slot)
-        if found.slot and worth_copying(found.reach, found.length) and not self._fork(found.slot, slot, found.reach):
-            # The context cannot hold it twice.
-            return None if found.slot.run else (self.pinned(run) or found.slot)
-        return slot
+        if source is None or not (source.run or worth_copying(found.reach, found.length)):
+            return slot
+        if self._fork(source, slot) or source.run or self.pinned(run):
+            return slot
+        # The context cannot hold it twice.
+        if source.claimed:
+            self.evict(source)
+            saved = self._cache.ram.find(run.key, len(run.tokens) - 1, lambda entry: entry.key == source.moved).entry
+            return self._restore(run, saved) if saved else slot
+        if self._loss(source, run.key):
+            self._keep(source)
+        return source
 
     def begin(self, slot: Slot, run: Run, parting: int = 0) -> int:
         """Returns the tokens reused."""
         reused = self._engine.begin(slot.sequence, run.tokens, run.job.decoder, run.job.hints, run.job.scorer)
-        slot.run, slot.key, slot.places, slot.reply_start = run, run.key, dict(run.places), run.reply_start
+        slot.claimed = run.job.slot is not None or (slot.claimed and slot.key.leads_to(run.key))
+        slot.run, slot.key, slot.places, slot.moved = run, run.key, dict(run.places), None
         slot.offered, slot.transient = False, run.purged or not (self._caching and run.job.cache_prompt)
-        slot.shared = min(slot.shared, reused)
         if not reused:
             slot.stranded = slot.waste = 0
         self.checkpointer.begin(slot, parting)
@@ -83,49 +90,59 @@ class Pool:
         self._engine.end(sequence)
         if slot.run:
             slot.run.add_counts(sequence.counts)
-        slot.run = slot.parent = None
-        self.holds(slot, slot.key.scope)
+        slot.run = None
+        self.holds(slot, slot.key.scope, slot.key.reply_start)
 
-    def holds(self, slot: Slot, scope: Scope) -> None:
+    def holds(self, slot: Slot, scope: Scope, reply_start: int) -> None:
         """Record that an idle slot has new contents."""
         self._releases += 1
-        slot.key, slot.last_used = Key.of(scope, slot.sequence.tokens[: slot.length]), self._releases
-        slot.offered = False
+        slot.key, slot.last_used = Key.of(scope, slot.sequence.tokens[: slot.length], reply_start), self._releases
+        slot.offered, slot.moved = False, None
 
     def park(self, slot: Slot, run: Run) -> None:
         """Take a running request out of the context. It resumes from the cache, or failing that from its tokens."""
         run.tokens = tuple(slot.sequence.tokens)
-        run.key, run.parked = Key.of(run.key.scope, run.tokens), True
+        run.key, run.parked = Key.of(run.key.scope, run.tokens, run.key.reply_start), True
         self.release(slot)
+        # This reply is still wanted, whatever other prompts go on from the same place.
+        slot.key = replace(slot.key, reply_start=0)
         if worth_copying(slot.length, 0):
             self._keep(slot)
         self.clear(slot)
 
     def evict(self, slot: Slot) -> None:
         """Empty an idle slot, into the cache where that saves work."""
-        if self._loss(slot):
+        if self._loss(slot) or (slot.claimed and self._caching):
             self._keep(slot)
-        self.clear(slot)
+        self._move_out(slot)
 
     def evict_oldest(self, spare: Slot | None = None) -> bool:
         """False if no idle slot holds anything."""
         holding = [slot for slot in self.idle if slot.length and slot is not spare]
         if holding:
-            self.evict(min(holding, key=lambda slot: slot.last_used))
+            self.evict(min(holding, key=lambda slot: (slot.claimed, slot.last_used)))
         return bool(holding)
 
-    def with_room(self, attempt: Callable[[], bool], spare: Slot | None = None) -> bool:
-        """Try again each time that an idle slot has been emptied."""
-        while not attempt():
-            if not (self._engine.traits.unified and self.evict_oldest(spare)):
-                return False
+    def make_room(self, cells: int, spare: Slot | None = None) -> bool:
+        """Empty idle slots until so many cells are free. False, with none emptied, if that cannot be done."""
+        staying = self.busy | ({spare.id} if spare else set())
+        if cells > self._engine.ledger().room_to_restore(staying):
+            return False
+        while self._engine.traits.pools_cells and self._engine.free_cells < cells and self.evict_oldest(spare):
+            pass
         return True
+
+    def restore(self, slot: Slot, snapshot: Snapshot) -> bool | None:
+        """Into an empty slot. False if llama.cpp refuses the state, and None if there is no room or memory."""
+        if not self.make_room(len(snapshot.tokens)):
+            return None
+        return if_copied(slot, lambda: self._engine.restore(slot.sequence, snapshot))
 
     def clear(self, slot: Slot) -> None:
         self._engine.clear(slot.sequence)
-        slot.key, slot.places, slot.parent = Key(Scope()), {}, None
-        slot.transient = False
-        slot.reply_start = slot.shared = slot.stranded = slot.waste = 0
+        slot.key, slot.places, slot.moved = Key(Scope()), {}, None
+        slot.transient = slot.claimed = False
+        slot.stranded = slot.waste = 0
 
     def pack_if_due(self, slot: Slot, run: Run, prompt_rows: int) -> None:
         """Move the only running sequence to the lowest cells, once the dead ones have cost as much as moving does."""
@@ -135,22 +152,28 @@ class Pool:
         if slot.waste < PASSES_PER_COPY * sum(each.length for each in self.slots):
             return
         slot.stranded = slot.waste = 0
-        if not self._cache.may_fit_in_ram(slot.length):
+        if not self._cache.may_fit_in_ram(slot.length) or any(other.claimed for other in self.idle):
             return
         for other in self.idle:
             if self._loss(other) and not self._keep(other):
                 # Its cells stay, and if they are shared there may be no room for a copy beside them.
                 return
-            self.clear(other)
+            self._move_out(other)
         sequence, tokens = slot.sequence, list(slot.sequence.tokens)
         if snapshot := self.save(slot):
             run.add_counts(sequence.counts)
-            self._engine.restore(sequence, snapshot)
+            # If this fails, the tokens are evaluated again.
+            if_copied(slot, lambda: self._engine.restore(sequence, snapshot))
             self._engine.begin(sequence, tokens, run.job.decoder, run.job.hints, run.job.scorer)
-            slot.parent, slot.shared = None, 0
 
     def save(self, slot: Slot) -> Snapshot | None:
         return if_copied(slot, lambda: self._snapshot(slot))
+
+    def offer_again(self) -> None:
+        """A write has failed, so any state may be missing from the disk."""
+        self._cache.offer_again()
+        for slot in self.slots:
+            slot.offered = False
 
     def write_next(self, *, exactly: bool) -> bool:
         """Offer the disk the most recently used state that it lacks. False if there is none."""
@@ -167,31 +190,43 @@ class Pool:
         return entry is not None
 
     def _choose(self, run: Run, source: Slot | None) -> Slot:
-        """The idle slot that costs least to overwrite: the source itself, if that loses nothing."""
-        losses = {slot: self._loss(slot, run.key) for slot in self.idle}
+        """The idle slot that costs least to overwrite: the source itself, if that loses nothing.
+
+        One that is claimed for another conversation stays as it is, unless no other is idle.
+        """
+        pinned = self.pinned(run)
+        open_to_it = [slot for slot in self.idle if slot is pinned or not slot.claimed or slot.key.leads_to(run.key)]
+        open_to_it = open_to_it or [min(self.idle, key=lambda slot: slot.last_used)]
+        losses = {slot: self._loss(slot, run.key) for slot in open_to_it}
         if self._clears_idle:
             for slot in sorted(losses, key=lambda slot: slot.last_used):
                 if losses[slot] and self._keep(slot):
                     losses[slot] = 0
 
-        def cost(slot: Slot) -> tuple[float, bool, bool]:
-            could_stay = slot.length > 0 and not self._clears_idle
-            return losses[slot] / (1 + self._releases - slot.last_used), slot is not source, could_stay
+        def cost(slot: Slot) -> tuple[float, bool, bool, bool]:
+            could_stay = slot.length > 0 and (slot.claimed or not self._clears_idle)
+            loss = losses[slot] / (1 + self._releases - slot.last_used)
+            return loss, slot is not source, could_stay, slot.moved is not None
 
-        chosen = self.pinned(run) or min(losses, key=cost)
+        chosen = pinned or min(losses, key=cost)
         if losses[chosen] and not self._clears_idle:
             self._keep(chosen)
         for slot, loss in losses.items():
-            if self._clears_idle and slot.length and not loss and slot not in (chosen, source):
-                self.clear(slot)
+            if self._clears_idle and slot.length and not (loss or slot.claimed) and slot not in (chosen, source):
+                self._move_out(slot)
         return chosen
+
+    def _move_out(self, slot: Slot) -> None:
+        held = slot.key if slot.length else slot.moved
+        self.clear(slot)
+        slot.moved = held
 
     def _loss(self, slot: Slot, prompt: Key | None = None) -> int:
         """The tokens that only this idle slot holds, if they are worth a copy. `prompt` is about to be in a slot."""
         if not slot.length or not self._caching:
             return 0
         common = slot.common(prompt) if prompt else 0
-        if 0 < slot.reply_start <= common:
+        if 0 < slot.key.reply_start <= common:
             # The conversation goes on without this reply as it was written, so nobody will ask for it.
             return 0
         lost = slot.length - max(common, self._cache.in_ram(slot.key))
@@ -207,35 +242,28 @@ class Pool:
             raise MemoryError("it would take over half of the free memory; --cache-ram can allow that")
         return self._engine.save(slot.sequence)
 
-    def _restore(self, run: Run, saved: Entry[Snapshot]) -> Slot | None:
+    def _restore(self, run: Run, saved: Entry[Snapshot]) -> Slot:
         ram, length = self._cache.ram, len(saved.key)
         # A state that the prompt goes on from leaves RAM, which is needed for what the slots hold now.
-        taken = saved in ram and not worth_copying(length - run.key.common(saved.key), length)
-        if taken:
+        spent = saved.key.outdated_by(run.key) or not worth_copying(length - run.key.common(saved.key), length)
+        if spent and saved in ram:
             ram.remove(saved)
         elif saved in ram:
             ram.touch(saved)
         slot = self._choose(run, None)
         self.clear(slot)
-        if self.with_room(lambda: self._engine.restore(slot.sequence, saved.state)):
-            return slot
-        if self._engine.free_cells < length and len(self.idle) < len(self.slots):
-            if taken:
-                ram.add(saved)
-            return None
-        logger.warning("llama.cpp refused a cached state of %d tokens, so they are evaluated again", length)
-        self._cache.erase(lambda key: key.leads_to(saved.key))
+        if self.restore(slot, saved.state) is False:
+            logger.warning("llama.cpp refused a cached state of %d tokens, so they are evaluated again", length)
+            self._cache.refuse(saved.key)
         return slot
 
-    def _fork(self, source: Slot, slot: Slot, reach: int) -> bool:
-        fork = partial(self._engine.fork, source.sequence, slot.sequence)
-        forked = self.with_room(lambda: bool(if_copied(source, fork)), spare=source)
-        if forked and self._engine.traits.unified:
-            slot.parent, slot.shared = source.run, reach
-        return forked
+    def _fork(self, source: Slot, slot: Slot) -> bool:
+        if not self.make_room(self._engine.ledger().fork_needs(source.id), spare=source):
+            return False
+        return bool(if_copied(source, lambda: self._engine.fork(source.sequence, slot.sequence)))
 
     def _note_neighbours(self) -> None:
-        in_use = self.cells_used
+        in_use = self._engine.ledger().used
         for slot in self.slots:
             if slot.run:
                 slot.stranded = max(slot.stranded, in_use - slot.length)

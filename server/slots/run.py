@@ -31,7 +31,7 @@ class Fetch:
     """A cache file that is being read for a waiting job."""
 
     entry: Entry[Path]
-    snapshot: Future[Snapshot | None]
+    snapshot: Future[Snapshot | Exception]
 
 
 class Run:
@@ -43,9 +43,11 @@ class Run:
         self.number = number
         # What to begin with: the prompt, and after parking the reply so far too.
         self.tokens = job.prompt
-        self.key = Key.of(scope or _scope(job), job.prompt)
+        self.key = Key.of(scope or _scope(job), job.prompt, _reply_start(job))
         self.places = likely_places(len(job.prompt), job.boundaries)
         self.fetch: Fetch | None = None
+        # The files that it could not read.
+        self.unread: set[Entry[Path]] = set()
         self.cancelled = False
         # Its owner has purged the cache, so it must leave nothing behind.
         self.purged = False
@@ -59,11 +61,6 @@ class Run:
         self.started: float | None = None
         self.first_token: float | None = None
         self.last_token = 0.0
-
-    @property
-    def reply_start(self) -> int:
-        """Where the generation prompt begins. A prompt that shares this much goes on from here, or asks again."""
-        return _reply_start(self.job)
 
     @property
     def tag(self) -> dict[str, str]:
@@ -99,18 +96,18 @@ class Slot:
     run: Run | None = None
     # While it is idle, the tokens that it holds. While it is busy, those that the run began with.
     key: Key = field(default_factory=lambda: Key(Scope()))
-    # From the last run: where later prompts may part, where its reply starts, and when it ended.
+    # From the last run: where later prompts may part, and when it ended.
     places: dict[int, float] = field(default_factory=dict)
-    reply_start: int = 0
     last_used: int = 0
     # Lengths ahead, ascending, at which to take a checkpoint.
     marks: list[int] = field(default_factory=list)
     # The length and the time of the last one.
     checkpointed: int = 0
     checkpointed_at: float = 0.0
-    # The run that it was forked from, and the cells that they hold together.
-    parent: Run | None = None
-    shared: int = 0
+    # Whether a client has put this conversation here by the slot's id, and so may come back to save or erase it.
+    claimed: bool = False
+    # What it held before it was emptied to make room, until another request runs in it.
+    moved: Key | None = None
     # The most cells that other slots have held while it grew, and what passes have paid for those since.
     stranded: int = 0
     waste: int = 0
@@ -146,6 +143,7 @@ def _scope(job: Job) -> Scope:
 
 
 def _reply_start(job: Job) -> int:
+    """Where the generation prompt begins. A prompt that shares this much goes on from here, or asks again."""
     length = len(job.prompt)
     return max(job.boundaries[-1], length - GENERATION_PROMPT_TOKENS) if job.boundaries else length
 

@@ -1,4 +1,4 @@
-"""How the rows of one step are shared, and who may join. Pure functions: nothing here touches the engine."""
+"""How the rows of one step are shared. Pure functions: nothing here touches the engine."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,8 +11,6 @@ GENERATION_ROWS = 128
 STREAM_PAUSE = 0.5
 # ...but never fewer rows than this, below which a pass costs much more for each row.
 MIN_CHUNK = 64
-# Cells that a request is expected to grow by, when deciding whether another fits beside it.
-GROWTH = 256
 
 
 @dataclass(frozen=True)
@@ -45,12 +43,6 @@ def share_rows(demands: Sequence[Demand], n_ubatch: int, prompt_rate: float) -> 
         rows[index] += granted
         budget -= granted
     return rows
-
-
-def fits(running: Sequence[int], joining: int, n_ctx: int) -> bool:
-    """Whether a shared context has room for one more request. Each number is the cells that a request needs now."""
-    growth = min(GROWTH, n_ctx // 32)
-    return not running or sum(running) + joining + growth * (len(running) + 1) <= n_ctx
 
 
 def _whole_groups(rows: int) -> int:

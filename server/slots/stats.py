@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from prometheus_client import Histogram
 
 from server.events import Usage
-from server.slots.lookup import Tier
+from server.slots.admission import Tier
 
 _WAITS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _TOKEN_TIMES = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)

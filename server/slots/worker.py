@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from server.cache.store import PromptCache
 from server.errors import RequestError
-from server.slots import lookup, scheduler
-from server.slots.lookup import Found, Tier
+from server.slots import admission, lookup, scheduler
+from server.slots.admission import Tier
+from server.slots.lookup import Found
 from server.slots.pool import Pool
 from server.slots.run import Fetch, Run, Slot
 from server.slots.stats import Stats
@@ -35,8 +36,8 @@ class Worker:
         self._cache = cache
         self._caching = caching
         self._on_leave = on_leave
-        # From when the engine has had no room until a request ends. To admit any before would fail the same way.
-        self._crowded = False
+        # Whether the last step lacked room. What is freed then is for those that run, and not for a newcomer.
+        self._starved = False
         # Tokens a second.
         self._prompt_rate = 1.0
 
@@ -50,7 +51,7 @@ class Worker:
 
     def turn(self) -> bool:
         """False if there is nothing to do until something changes."""
-        if self.changed:
+        if self.changed and not (self._starved and self.running):
             self.changed = False
             self._admit()
         if self.running:
@@ -96,63 +97,64 @@ class Worker:
             self.fail(run, error)
 
     def _admit(self) -> None:
-        if self._crowded and self.running:
-            return
         # A request that waits for a file or for another's prompt keeps a slot free for itself.
         free = len(self._pool.idle)
         for run in list(self.waiting):
             pinned = self._pool.pinned(run)
             if run.cancelled or (pinned and pinned.run):
                 continue
-            if not free or not self._try_start(run):
-                return
+            try:
+                if not free or not self._try_start(run):
+                    return
+            except MemoryError as error:
+                self.fail(run, error)
             free -= 1
 
     def _try_start(self, run: Run) -> bool:
         """False if there is no room for it, and then nobody may pass it."""
-        found = None
-        if run.parked or (self._caching and run.job.cache_prompt):
-            found = self._find(run)
-            if found is None:
-                return True
-        source = found or Found()
-        if not self._fits(run, source):
+        ledger, running = self._engine.ledger(), self._pool.busy
+        cached, offers = run.parked or (self._caching and run.job.cache_prompt), [Found()]
+        if cached:
+            self._note_failed_read(run)
+            offers = lookup.offers(run, self._pool.slots, self._cache, self._engine, ledger.room_to_restore(running))
+        found = admission.choose(offers, len(run.tokens), ledger, running)
+        # With no room it follows only older requests, or a stream of newer ones could keep passing it.
+        leaders = [slot for other, slot in self.running if found or other.number < run.number]
+        if cached and (leader := lookup.find_leader(run, leaders, found or offers[0])):
+            self._pool.checkpointer.stop_at(*leader)
+            return True
+        if found is None:
             return False
-        slot = self._pool.prepare(run, source)
-        if slot is None:
-            self._crowded = True
-            return False
-        self.waiting.remove(run)
-        run.fetch = None
-        self.start(run, slot, found)
+        if found := self._fetched(run, found):
+            slot = self._pool.prepare(run, found)
+            self.waiting.remove(run)
+            run.fetch = None
+            self.start(run, slot, found if cached else None)
         return True
 
-    def _find(self, run: Run) -> Found | None:
-        """None while something better is on its way."""
-        disk = self._cache.disk
-        if disk and run.fetch and run.fetch.snapshot.done() and run.fetch.snapshot.result() is None:
-            disk.discard(run.fetch.entry)
+    def _note_failed_read(self, run: Run) -> None:
+        disk, fetch = self._cache.disk, run.fetch
+        if disk and fetch and fetch.snapshot.done() and isinstance(error := fetch.snapshot.result(), Exception):
+            disk.read_failed(fetch.entry, error)
+            run.unread.add(fetch.entry)
             run.fetch = None
-        found = lookup.find(run, self._pool.slots, self._cache, self._engine)
-        if leader := lookup.find_leader(run, self._pool.slots, found):
-            self._pool.checkpointer.stop_at(*leader)
-            return None
+
+    def _fetched(self, run: Run, found: Found) -> Found | None:
+        """None while its file is being read."""
+        disk = self._cache.disk
         if not (disk and found.file):
             return found
         if not run.fetch or run.fetch.entry is not found.file:
             others = (other.fetch for other in self.waiting if other.fetch and other.fetch.entry is found.file)
             run.fetch = next(others, None) or Fetch(found.file, disk.read(found.file))
-        snapshot = run.fetch.snapshot.result() if run.fetch.snapshot.done() else None
-        return replace(found, saved=self._cache.entry(found.file.key, snapshot)) if snapshot else None
-
-    def _fits(self, run: Run, found: Found) -> bool:
-        traits = self._engine.traits
-        if not traits.unified:
-            return True
-        running = {each for each, _ in self.running}
-        needs = [len(slot.sequence.tokens) - (slot.shared if slot.parent in running else 0) for _, slot in self.running]
-        joining = len(run.tokens) - found.reach if found.tier is Tier.FORK else max(len(run.tokens), found.length)
-        return scheduler.fits(needs, joining, traits.n_ctx)
+        if not run.fetch.snapshot.done():
+            return None
+        snapshot = run.fetch.snapshot.result()
+        if isinstance(snapshot, Exception):
+            # The reader may have woken the worker before this request joined the read.
+            self.changed = True
+            return None
+        return replace(found, saved=self._cache.entry(found.file.key, snapshot))
 
     def _step(self) -> None:
         demands = [slot.demand() for _, slot in self.running]
@@ -168,7 +170,9 @@ class Worker:
             self._time_prompt(prompt_rows, now - began)
         for (run, slot, _), outcome in zip(batch, outcomes, strict=True):
             self._report(run, slot, outcome, now)
-        if any(outcome.starved for outcome in outcomes):
+        self._starved = any(outcome.starved for outcome in outcomes)
+        if self._starved:
+            self.changed = True
             # A request that has just ended may have made the room.
             if len(self.running) == len(shares):
                 self._relieve()
@@ -218,7 +222,6 @@ class Worker:
         self._pool.park(slot, run)
         self.add([run])
         self.stats.parkings += 1
-        self._crowded = True
 
     def _leave(self, run: Run, how: str) -> bool:
         """Returns whether its listener should be told: not if it has left before, or was cancelled."""
@@ -236,8 +239,6 @@ class Worker:
             self._cache.erase(lambda key: key.leads_to(run.key))
         if run.ended:
             return False
-        if slot or run.parked:
-            self._crowded = False
         run.ended = self.changed = True
         run.fetch = None
         self.stats.ended(run.usage(), how)

@@ -90,8 +90,7 @@ class Context:
         return converted is not None and self._set_state(seq, converted, partial)
 
     def share(self, source: int, destination: int) -> bool:
-        # Separate caches put the copy off until the next pass, and a window never reuses a shared cell.
-        if not self.traits.unified or self.traits.n_swa:
+        if not self.traits.shares_cells:
             return False
         recurrent_state = self.save(source, partial=True) if self.traits.recurrent else None
         llama_cpp.llama_memory_seq_cp(self._memory, self._checked(source), self._checked(destination), -1, -1)
@@ -190,18 +189,22 @@ def _read_traits(model: Model, handle: Any, params: llama_cpp.llama_context_para
     # from an earlier one, it drops all older positions for good, and the earlier one then runs without them.
     n_batch = (llama_cpp.llama_n_ubatch if _has_window(model) else llama_cpp.llama_n_batch)(handle)
     n_seq = llama_cpp.llama_n_seq_max(handle)
+    unified = bool(params.kv_unified) or n_seq == 1
     return Traits(
         n_vocab=model.n_vocab,
         n_ctx=llama_cpp.llama_n_ctx(handle),
         n_ctx_seq=llama_cpp.llama_n_ctx_seq(handle),
         n_seq=n_seq,
-        unified=bool(params.kv_unified) or n_seq == 1,
+        unified=unified,
         n_batch=n_batch,
         n_ubatch=llama_cpp.llama_n_ubatch(handle),
         n_outputs=min(params.n_outputs_max or n_batch, n_batch),
         recurrent=model.recurrent,
         n_rs_seq=llama_cpp.llama_n_rs_seq(handle),
         n_swa=model.n_swa,
+        attends=not llama_cpp.llama_model_is_recurrent(model.handle),
+        # Separate caches put the copy off until the next pass, and a window never reuses a shared cell.
+        shares_cells=unified and not model.n_swa,
     )
 
 

@@ -123,6 +123,19 @@ def test_id_slot_chooses_the_slot(hybrid):
         assert [slot["state"] for slot in server.http.get("/slots").json()] == ["empty", "empty", "cached", "empty"]
 
 
+@pytest.mark.parametrize("pressure", [False, True])
+@pytest.mark.parametrize("slot", [0, 3])
+def test_an_action_gets_the_conversation_that_was_sent_to_its_slot_whatever_ran_since(hybrid, tmp_path, slot, pressure):
+    with running(model=hybrid, ctx_size=512, slot_save_path=tmp_path) as server:
+        ask(server, "x", system=LONG[: 300 if pressure else 100], id_slot=slot)
+        length = server.http.get("/slots").json()[slot]["n_tokens"]
+        ask(server, "x", system=LONG[:60] + prose(200 if pressure else 20, 1))
+        assert server.http.get("/slots").json()[slot]["state"] == ("empty" if pressure else "cached")
+        assert act(server, "save", slot=slot).json()["n_saved"] == length
+        assert act(server, "erase", slot=slot).json()["n_erased"] == length
+        assert ask(server, "x", system=LONG[: 300 if pressure else 100])[1] < 0.6
+
+
 def test_without_their_flags_the_routes_say_so(hybrid):
     with serve(hybrid, slots=False) as server:
         assert "--slot-save-path" in act(server, "save").json()["error"]["message"]

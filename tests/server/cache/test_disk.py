@@ -3,10 +3,13 @@
 import os
 import signal
 import threading
+from functools import partial
+from unittest.mock import DEFAULT, Mock
 
 import pytest
 
 from server.cache import disk
+from server.cache.format import read_head
 from speculative import LoadError
 from tests.support.engines import random_prompt
 from tests.support.servers import PATIENCE, process, wait_until
@@ -46,6 +49,35 @@ def test_a_conversation_keeps_one_file_as_it_grows(model, tmp_path):
         client = ask_once(model, tmp_path, prompt)
         assert (client.cached > 0, len(files(tmp_path))) == (turn > 0, 1)
         prompt = [*prompt, *client.reply, *random_prompt(30, turn + 1)]
+
+
+@pytest.mark.parametrize(("name", "between"), [("llama", "nothing"), ("qwen35", "a title"), ("gemma3", "a restart")])
+def test_a_conversation_whose_replies_come_back_trimmed_keeps_one_file_and_an_erase_removes_it(
+    models, tmp_path, name, between
+):
+    def written(rig, chat):
+        return any(len(entry.key) > len(chat.tokens) for entry in rig.manager._cache.disk.files)
+
+    def own_files():
+        return [path for path in files(tmp_path) if len(read_head(path).tokens) > 100]
+
+    model, settings, chat = models / f"{name}.gguf", {"cache_dir": tmp_path, "cache_write_delay": 0}, None
+    for _ in range(2 if between == "a restart" else 1):
+        with managing(model, parallel=1, spec_type="none", **settings) as rig:
+            for turn in range(3):
+                if between == "a title":
+                    rig.ask(random_prompt(30, turn), 1)
+                chat = chat or rig.chat(prose(100), "Hi")
+                reply = rig.ask(chat, 30).reply
+                wait_until(partial(written, rig, chat))
+                chat = chat.then(reply[1:], "And?")
+            wait_until(lambda: len(files(tmp_path)) == rig.status()["cache"]["disk"]["entries"])
+            assert len(own_files()) == 1
+    with managing(model, parallel=1, spec_type="none", cache_dir=tmp_path) as rig:
+        rig.ask(chat)
+        _, deletion = rig.manager.when_idle(0, partial(rig.manager.actions.erase, owner="")).result(PATIENCE)
+        deletion.result(PATIENCE)
+    assert own_files() == []
 
 
 def test_with_no_ram_a_displaced_conversation_comes_back_from_disk(model, tmp_path):
@@ -107,9 +139,30 @@ def test_a_state_that_llama_cpp_refuses_is_a_logged_miss(model, tmp_path, caplog
     [path] = files(tmp_path)
     head, snapshot = disk.read_file(path)
     disk.write_file(path, head.origin, head.scope, type(snapshot)(snapshot.tokens, b"?" * 99, {}, snapshot.checkpoints))
-    second = ask_once(model, tmp_path)
+    with managing(model, cache_dir=tmp_path, cache_write_delay=1000) as rig:
+        second = rig.ask(PROMPT)
+        assert path.exists()
     assert (second.cached, second.reply) == (0, first.reply)
     assert "refused" in caplog.text
+    assert ask_once(model, tmp_path).cached == 96
+
+
+def test_a_file_too_long_for_the_context_is_kept_for_a_larger_one(model, tmp_path):
+    long = random_prompt(400)
+    ask_once(model, tmp_path, long)
+    assert [ask_once(model, tmp_path, [*long[:200], 35], ctx_size=256).cached > 190 for _ in range(2)] == [False, True]
+    assert ask_once(model, tmp_path, long).cached == 396
+
+
+@pytest.mark.parametrize("fault", [OSError(5, "Input/output error"), MemoryError()])
+def test_a_file_that_fails_to_read_once_serves_the_next_request(model, tmp_path, monkeypatch, fault):
+    ask_once(model, tmp_path)
+    read = Mock(wraps=disk.read_file, side_effect=[fault, DEFAULT])
+    monkeypatch.setattr(disk, "read_file", read)
+    with managing(model, cache_dir=tmp_path, cache_ram=0, parallel=1) as rig:
+        assert rig.ask(PROMPT).cached == 0
+        rig.ask(random_prompt(10, 1), 1)
+        assert (rig.ask(PROMPT).cached, read.call_count) == (96, 2)
 
 
 def test_files_of_another_model_setting_or_release_are_passed_over_and_left(models, tmp_path, caplog):
@@ -134,6 +187,37 @@ def test_a_full_disk_is_logged_and_not_tried_for_ever(model, tmp_path, caplog, m
         wait_until(lambda: "No space left" in caplog.text)
     assert caplog.text.count("No space left") == 1
     assert not list(tmp_path.iterdir())
+
+
+def test_a_state_is_written_once_a_full_disk_has_room_again(model, tmp_path, monkeypatch):
+    full = OSError(28, "No space left on device")
+    monkeypatch.setattr(os, "fsync", Mock(side_effect=[full, full, None]))
+    monkeypatch.setattr(disk, "FIRST_RETRY", 0.01)
+    with managing(model, cache_dir=tmp_path, cache_write_delay=0) as rig:
+        rig.ask(PROMPT)
+        wait_until(lambda: files(tmp_path))
+
+
+def test_a_second_server_that_starts_during_a_write_leaves_it_alone(model, tmp_path, monkeypatch):
+    writing, started = threading.Event(), threading.Event()
+    monkeypatch.setattr(os, "fsync", lambda _: (writing.set(), started.wait(PATIENCE)))
+    with managing(model, cache_dir=tmp_path, cache_write_delay=0) as rig:
+        rig.ask(PROMPT)
+        assert writing.wait(PATIENCE)
+        with managing(model, cache_dir=tmp_path):
+            left = list(tmp_path.iterdir())
+        started.set()
+    assert (len(left), len(files(tmp_path))) == (1, 1)
+
+
+def test_links_pipes_and_folders_with_the_names_of_cache_files_are_skipped(model, tmp_path):
+    ask_once(model, tmp_path)
+    link, pipe, folder = (tmp_path / f"{n:032x}.forerun" for n in range(3))
+    link.symlink_to(tmp_path / "gone")
+    os.mkfifo(pipe)
+    folder.mkdir()
+    assert ask_once(model, tmp_path).cached == 96
+    assert all(map(os.path.lexists, (link, pipe, folder)))
 
 
 def test_a_folder_that_cannot_be_made_stops_the_start(model, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 
 from speculative import SamplingParams
 from tests.support.engines import random_prompt
+from tests.support.servers import wait_until
 from tests.support.slots import assert_as_cold, managing, prose
 
 
@@ -70,3 +71,46 @@ def test_choices_that_cannot_all_fit_take_turns_on_one_reading(models, name):
         clients = rig.together(*(rig.client(chat, 60, SamplingParams(seed=n, ignore_eos=True)) for n in range(4)))
         assert rig.stats.prompt_tokens < 1.2 * len(chat.tokens)
     assert_as_cold(model, *clients)
+
+
+@pytest.mark.parametrize("tier", ["ram", "disk"])
+def test_a_short_request_does_not_wait_for_room_for_a_long_state_that_starts_as_it_does(models, tmp_path, tier):
+    model, stored = models / "llama.gguf", random_prompt(400)
+    settings = {"cache_dir": tmp_path, "cache_ram": 0, "cache_write_delay": 0} if tier == "disk" else {}
+    with managing(model, ctx_size=512, spec_type="none", **settings) as rig:
+        rig.ask(stored, 1)
+        wait_until(lambda: tier == "ram" or rig.status()["cache"]["disk"]["entries"])
+        progress = []
+        short = rig.client([*stored[:60], 35], 1, on_tokens=lambda _: progress.append(len(long.reply)))
+        long = rig.client(random_prompt(200, 1), 250, on_tokens=lambda c: len(c.reply) == 1 and rig.submit(short))
+        rig.together(long)
+        assert (short.wait().cached, progress) == (0, [2])
+        assert rig.ask(stored, 1).cached == 399
+    assert_as_cold(model, short)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3"])
+def test_when_the_request_that_waits_for_room_is_cancelled_the_next_one_starts(models, name):
+    with managing(models / f"{name}.gguf", ctx_size=512, spec_type="none") as rig:
+        prompt, progress = random_prompt(300), []
+        # Where a fork is a copy, its shared prefix gains it no room.
+        head = rig.client([*prompt, 35] if name == "gemma3" else random_prompt(300, 1))
+        behind = rig.client(random_prompt(10, 2), 1, on_tokens=lambda _: progress.append(len(long.reply)))
+
+        def steer(client):
+            if len(client.reply) == 1:
+                rig.submit(head, behind)
+            elif len(client.reply) == 10:
+                rig.manager.cancel(head.job)
+
+        long = rig.client(prompt, 100, on_tokens=steer)
+        rig.together(long)
+    assert (head.steps, progress) == ([], [11])
+
+
+@pytest.mark.parametrize(("name", "copies"), [("llama", 1), ("gemma3", 2)])
+def test_the_cells_reported_are_those_in_use_whether_a_fork_shares_or_copies(models, name, copies):
+    with managing(models / f"{name}.gguf", spec_type="none") as rig:
+        rig.together(*(rig.client(random_prompt(300), 10) for _ in range(2)))
+        assert rig.stats.prompt_tokens < 310
+        assert 300 * copies < rig.status()["cache"]["cells_used"] < 300 * copies + 30

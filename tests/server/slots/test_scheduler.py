@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from server.slots.scheduler import GENERATION_ROWS, MIN_CHUNK, Demand, fits, share_rows
+from server.slots.scheduler import GENERATION_ROWS, MIN_CHUNK, Demand, share_rows
 
 STREAM = Demand(True, 1, 1)
 
@@ -42,9 +42,3 @@ def test_every_stream_and_the_oldest_prompt_advance_within_the_budget(rows, n_ub
     assert all(0 <= share <= demand.until_stop for demand, share in prompts)
     assert sum(share for _, share in prompts) <= n_ubatch
     assert not prompts or prompts[0][1] > 0
-
-
-def test_a_request_alone_always_fits_and_others_need_room_to_grow():
-    assert fits([], 4095, 4096)
-    assert fits([1000], 2000, 4096)
-    assert not fits([2000], 2000, 4096)
