@@ -4,7 +4,8 @@ A grammar is about text. A token is allowed if its text is, so a marker matches 
 spelled out.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -24,8 +25,13 @@ _NOT_TEXT = b"\xff"
 _AFTER_SPACE = '"x,}]0123456789-{[:<tfn'
 _LONGEST_FORCED = 256
 _RECENT_BYTES = 2048
+_MOST_KEYS = 64
 # Verbose errors would quote the reply.
-_LIMITS = LLParserLimits(verbose_errors=False)
+# With the default limits, a counted string or a wide object fails in the middle of a reply on a large vocabulary.
+_LIMITS = LLParserLimits(
+    verbose_errors=False, max_items_in_row=20_000, step_max_items=500_000, step_lexer_fuel=2_000_000
+)
+_TRIAL_LIMITS = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
 
 
 def tokenize_continuation(vocabulary: Vocabulary, text: str, *, parse_special: bool = False) -> list[int]:
@@ -35,9 +41,16 @@ def tokenize_continuation(vocabulary: Vocabulary, text: str, *, parse_special: b
 
 
 def find_fault(lark: str) -> str:
-    """Why a grammar cannot be compiled, or nothing."""
-    failed, messages = LLMatcher.validate_grammar_with_warnings(lark, limits=_LIMITS)
-    return _first_line(messages[0]) if failed else ""
+    """Why a grammar cannot be compiled, or cannot take its first step; or nothing."""
+    matcher = LLMatcher(_bytes_tokenizer(), lark, log_level=0, limits=_TRIAL_LIMITS)
+    if not matcher.is_error():
+        matcher.compute_bitmask()
+    return _first_line(matcher.get_error())
+
+
+@cache
+def _bytes_tokenizer() -> LLTokenizer:
+    return LLTokenizer("byte")
 
 
 class GrammarCompiler:
@@ -49,15 +62,19 @@ class GrammarCompiler:
         self.tokenizer = LLTokenizer(TokenizerWrapper(self.spelling), eos_token=sorted(vocabulary.end_tokens))
         self._probes = {character: self.tokenizer.greedy_tokenize(character) for character in _AFTER_SPACE + " \n"}
 
-    def compile(self, lark: str) -> "Matcher":
-        """Frees the GIL while it works. The result is at the grammar's start: `copy` it for each use."""
+    def compile(self, lark: str, keys: Sequence[str] = ()) -> "Matcher":
+        """Frees the GIL while it works. The result is at the grammar's start: `copy` it for each use.
+
+        Where JSON's next key is a choice, the first of `keys` that fits is taken to be forced.
+        """
         matcher = LLMatcher(self.tokenizer, lark, log_level=0, limits=_LIMITS)
         if not matcher.is_error():
             # Some grammars fail only at their first step.
             matcher.compute_bitmask()
         if matcher.is_error():
             raise GrammarError(_first_line(matcher.get_error()))
-        return Matcher(self, matcher)
+        endings = [f'{key}":' for key in keys[:_MOST_KEYS]]
+        return Matcher(self, matcher, {text: self.tokenizer.greedy_tokenize(text) for text in endings})
 
     def allows(self, matcher: LLMatcher, character: str) -> bool:
         return bool(matcher.validate_tokens(self._probes[character]))
@@ -66,13 +83,16 @@ class GrammarCompiler:
 class Matcher:
     """A position in a grammar. It raises `GrammarError` if a step is too complex, and is of no use after that."""
 
-    def __init__(self, compiler: GrammarCompiler, matcher: LLMatcher, recent: bytes = b"") -> None:
+    def __init__(
+        self, compiler: GrammarCompiler, matcher: LLMatcher, keys: Mapping[str, list[int]], recent: bytes = b""
+    ) -> None:
         self._compiler = compiler
         self._matcher = matcher
+        self._keys = keys
         self._recent = recent
 
     def copy(self) -> "Matcher":
-        return Matcher(self._compiler, self._matcher.deep_copy(), self._recent)
+        return Matcher(self._compiler, self._matcher.deep_copy(), self._keys, self._recent)
 
     @property
     def finished(self) -> bool:
@@ -129,6 +149,8 @@ class Matcher:
 
     def _next_forced(self, ahead: str, guess_space: GuessSpace) -> str:
         matcher, allows = self._matcher, self._compiler.allows
+        if key := self._likely_key(ahead):
+            return key
         if exact := matcher.compute_ff_bytes():
             text = exact.decode(errors="ignore")
             return text if exact.startswith(text.encode()) else ""
@@ -140,6 +162,12 @@ class Matcher:
             return ""
         space = guess_space(self._text() + ahead, only)
         return "" if space is None else space + only
+
+    def _likely_key(self, ahead: str) -> str:
+        written = self._text() + ahead if self._keys else ""
+        if not (written.endswith('"') and written[:-1].rstrip().endswith(("{", ","))):
+            return ""
+        return next((key for key, tokens in self._keys.items() if self.allowed(tokens) == len(tokens)), "")
 
     def _text(self) -> str:
         return self._recent.decode(errors="ignore")

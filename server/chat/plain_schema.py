@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from server.chat.arguments.syntax import to_json
-from server.chat.grammars.schema import Node, type_of
+from server.chat.grammars.nodes import Node, type_of
 
 _DEFINITIONS = ("$defs", "definitions")
 # References can multiply a schema's size at each level, so those beyond these bounds are left as they are.

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from server.chat.arguments.syntax import to_json
-from server.chat.grammars.schema import Node
+from server.chat.grammars.nodes import Node
 from server.chat.plain_schema import plain_schema
 from server.chat.recent import Recent
 from server.request import Tool

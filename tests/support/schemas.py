@@ -105,9 +105,11 @@ class _Drawing:
 
     def number(self, depth):
         value = self.random.choice(_NUMBERS)
-        kind = "integer" if value % 1 == 0 and self.random.random() < 0.7 else "number"
+        kind = "integer" if isinstance(value, int) and self.random.random() < 0.7 else "number"
         gap = max(1, abs(value) // 2)
-        step = [{"multipleOf": self.random.choice([0.25, abs(value) or 3])}] * (value % 0.25 == 0 and abs(value) < 999)
+        # Not 19.75: the manual says that under `multipleOf` it cannot be written as 1.975e1.
+        stepped = abs(value) < 999 and value % (1 if abs(value) > 1 else 0.25) == 0
+        step = [{"multipleOf": self.random.choice([0.25, abs(value) or 3])}] * stepped
         bounds = {"minimum": value}, {"maximum": value}, {"exclusiveMinimum": value - gap}
         return {"type": kind, **self.some(*bounds, {"exclusiveMaximum": value + gap}, *step)}, value
 

@@ -7,14 +7,14 @@ from typing import Any
 import regex
 
 from server.chat.arguments.syntax import to_json
-from server.chat.frames import SPACE, escape
-from server.chat.grammars.lark import OPTIONAL_SPACE, Lark, Member, pattern, spaced
-from server.chat.grammars.schema import Schema, members
+from server.chat.frames import SPACE
+from server.chat.grammars.lark import OPTIONAL_SPACE, Lark
+from server.chat.grammars.schema import Schema
+from server.chat.grammars.values import Json, Values
 from server.chat.reader import Emit, Parsing, Reader
 
 _OPEN = regex.compile(rf"{SPACE}?\{{")
 _STRUCTURE = re.compile(r'["{}\\]')
-_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
 
 
 class JsonObject:
@@ -44,16 +44,4 @@ class JsonObject:
         emit(reader.take(position))
 
     def grammar(self, lark: Lark, schema: Schema, loosened: set[str]) -> str:
-        root = schema.root
-        if root.get("additionalProperties") is not False or not root.keys() <= _PLAIN_OBJECT:
-            return f"{OPTIONAL_SPACE} {lark.json(schema, {**root, 'type': 'object'})}"
-        # llguidance would fix the order of the keys, and an optional one that the model passed over would be lost.
-        pairs = [
-            Member(f"{_key(key)} {OPTIONAL_SPACE} {lark.json(schema, node)}", required)
-            for key, node, required in members(root)
-        ]
-        return f"{spaced('{')} {lark.any_order(pairs, spaced(','))} {spaced('}')}" if pairs else spaced("{}")
-
-
-def _key(key: str) -> str:
-    return pattern(f"{SPACE}?{escape(to_json(key))}{SPACE}?:")
+        return f"{OPTIONAL_SPACE} {Values(lark, schema, Json(), loosened).any_of(schema.objects())}"

@@ -8,10 +8,15 @@ from typing import Any
 import regex
 
 from server.chat.arguments.syntax import PYTHON_WORDS, from_json, string_fragments, to_json
-from server.chat.frames import SPACE, Frame, escape, markers_in
-from server.chat.grammars.lark import ANY_TEXT, OPTIONAL_SPACE, Lark, Member, pattern, spaced
-from server.chat.grammars.schema import Node, Schema, extra_member, listed_values, members, type_of
+from server.chat.frames import Frame, escape, markers_in
+from server.chat.grammars.characters import raw
+from server.chat.grammars.lark import ANY_TEXT, OPTIONAL_SPACE, Lark, all_of, pattern, spaced
+from server.chat.grammars.members import AnyOrder, Member
+from server.chat.grammars.nodes import Node, extra_member, listed_values, member, members, type_of
+from server.chat.grammars.numbers import number_terminal
+from server.chat.grammars.schema import Schema
 from server.chat.grammars.strings import string_conditions
+from server.chat.grammars.values import Json, Values
 from server.chat.reader import Emit, MismatchError, Parsing, Pattern, Reader
 from server.chat.stops import Finder
 
@@ -52,7 +57,7 @@ class Tagged:
             emit(f"{separator}{to_json(tag['key'])}: ")
             separator = ", "
             unread.discard(tag["key"])
-            node = arguments["properties"].get(tag["key"], extra_member(arguments) or {})
+            node = member(arguments, tag["key"])
             kinds = {option["type"] for option in schema.alternatives(node)}
             if self.after_key_if_json:
                 kinds = {"string"} if tag["string"] else set()
@@ -97,36 +102,50 @@ class Tagged:
         return False
 
     def grammar(self, lark: Lark, schema: Schema, loosened: set[str]) -> str:
-        arguments = schema.arguments()
-        if sum(option["type"] == "object" for option in schema.alternatives(schema.root)) > 1:
-            loosened.add("anyOf")
-        before, tags = self.before_key.pattern, []
-        for key, node, required in members(arguments):
-            values = self._values(lark, schema, node, loosened)
-            choices = [f"{pattern(before + escape(key) + after)} {value}" for after, value in values]
-            tags.append(Member(lark.one_of(choices), required))
-        extra = None
-        if (other := extra_member(arguments)) is not None:
-            named = [key for key, _, _ in members(arguments)]
-            values = self._values(lark, schema, other, loosened)
-            extra = lark.one_of(
-                [f"{lark.other_than(named, _ANY_KEY, before=before, after=after)} {value}" for after, value in values]
-            )
-        return lark.any_order(tags, extra=extra)
+        arguments, json_values = schema.arguments(), Values(lark, schema, Json(), loosened)
+        loosened.update(["anyOf"] * (len(schema.objects()) > 1), {"propertyNames"} & arguments.keys())
+        if arguments.get("patternProperties"):
+            loosened.add("patternProperties")
 
-    def _values(self, lark: Lark, schema: Schema, node: Node, loosened: set[str]) -> list[tuple[str, str]]:
-        """Each form that the value can take: the pattern that ends its key, and an expression for the rest."""
-        options = schema.alternatives(node)
-        strings = [string_conditions(option, loosened) for option in options if option["type"] == "string"]
+        def tag(key: str, options: list[Node], required: bool = False) -> Member:
+            forms = self._forms(lark, json_values, options, loosened)
+            # Where tags name the type, the end of the key is a choice.
+            if self.after_key_if_json:
+                return Member(key, lark.one_of([f"{pattern(after)} {value}" for after, value in forms]), required)
+            return Member(key, lark.one_of([value for _, value in forms]), required)
+
+        before = pattern(self.before_key.pattern)
+        after = pattern(escape(self._key_end) if self.after_key_if_json else self.after_key.tight_pattern)
+        tags = [
+            tag(lark.terminal(f"{before} {pattern(escape(key))} {after}"), options or schema.alternatives({}), required)
+            for key, node, required in members(arguments)
+            if (options := schema.alternatives(node)) or required
+        ]
+        extras = []
+        if (other := extra_member(arguments)) is not None and (options := schema.alternatives(other)):
+            unnamed = all_of([_ANY_KEY], [escape(key) for key, _, _ in members(arguments)])
+            extras.append(tag(lark.terminal(f"{before} ({unnamed}) {after}"), options))
+        counts = arguments.get("minProperties", 0), arguments.get("maxProperties")
+        return AnyOrder(lark, loosened).of(tags, extras, *counts)
+
+    def _forms(self, lark: Lark, json_values: Values, options: list[Node], loosened: set[str]) -> list[tuple[str, str]]:
+        """Each form that a value can take: what is left of its key's tag, as a pattern, and an expression for it."""
+        texts = [option for option in options if option["type"] == "string"]
         others = [option for option in options if option["type"] != "string"]
+        strings = [string_conditions(option, raw, loosened) for option in texts]
         if [] in strings:
-            raw = [self._any_text(lark)]
+            values = [self._any_text(lark)]
             # Any text is a string, and the parser tells the other types by their looks.
             others = others if self.after_key_if_json else []
         else:
-            raw = [lark.text_before(self.close, each, before=self._pad, after=self._pad) for each in strings]
-        return [(self.after_key.tight_pattern, value) for value in raw] + [
-            (self._after_json.tight_pattern, self._json_value(lark, schema, option)) for option in others
+            values = [lark.text_before(self.close, each, before=self._pad, after=self._pad) for each in strings]
+        as_string, as_json = (
+            frame.tight_pattern.removeprefix(escape(self._key_end)) for frame in (self.after_key, self._after_json)
+        )
+        # The lexer follows a string as far as it can, and cannot then go back for the start of something else.
+        rivals = [] if self.after_key_if_json else texts
+        return [(as_string, value) for value in values] + [
+            (as_json, self._json_value(lark, json_values, option, rivals, loosened)) for option in others
         ]
 
     def _any_text(self, lark: Lark) -> str:
@@ -142,12 +161,26 @@ class Tagged:
         only, last = terminal(f"{first} & {sure}"), terminal(f"{later} & {sure}")
         return lark.rule(f"{only} | {terminal(f'{first} & ~{sure}')} {terminal(f'{later} & ~{sure}')}* {last}?")
 
-    def _json_value(self, lark: Lark, schema: Schema, node: Node) -> str:
-        if node["type"] not in ("boolean", "null"):
-            return f"{OPTIONAL_SPACE} {lark.json(schema, node)} {spaced(self.close)}"
-        values = listed_values(node) or ([True, False] if node["type"] == "boolean" else [None])
-        words = "|".join(f"{to_json(value)}|{value}" for value in values)
-        return pattern(f"{SPACE}?(?:{words}){SPACE}?{escape(self.close)}")
+    def _json_value(self, lark: Lark, json_values: Values, node: Node, rivals: list[Node], loosened: set[str]) -> str:
+        """Beside `rivals`, which are strings that may begin as it does, it must be one terminal."""
+        kind = node["type"]
+        if kind in ("boolean", "null"):
+            values = listed_values(node) or ([True, False] if kind == "boolean" else [None])
+            whole = pattern("|".join(f"{to_json(value)}|{value}" for value in values))
+        elif kind in ("number", "integer") and rivals:
+            loosened.update({"multipleOf"} & node.keys())
+            whole = number_terminal(node, loosened)
+        elif not all(text[:1].isalpha() for rival in rivals for text in listed_values(rival) or [""]):
+            loosened.add("anyOf")
+            shape = r"\[(?s:.*)\]" if kind == "array" else r"\{(?s:.*)\}"
+            whole = all_of([shape], [ANY_TEXT + escape(self.close) + ANY_TEXT])
+        else:
+            return f"{OPTIONAL_SPACE} {json_values.any_of([node])} {spaced(self.close)}"
+        return lark.terminal(f"{OPTIONAL_SPACE} ({whole}) {spaced(self.close)}")
+
+    @property
+    def _key_end(self) -> str:
+        return self.after_key.text[:1]
 
     @property
     def _pad(self) -> str:

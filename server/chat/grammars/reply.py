@@ -6,11 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from server.chat.arguments.syntax import to_json
 from server.chat.dialects import Dialect, Thinking
 from server.chat.frames import SPACE, escape
 from server.chat.grammars.gbnf import translate_gbnf
 from server.chat.grammars.lark import Lark, literal, pattern
 from server.chat.grammars.schema import Schema, reduce_schema
+from server.chat.grammars.values import Json, Values
+from server.chat.markers import valid_text
 from server.request import OutputFormat
 from speculative.errors import GrammarError
 from speculative.grammar import GrammarCompiler, Matcher
@@ -38,20 +41,20 @@ class ReplyGrammar:
 
 
 def compile_reply(compiler: GrammarCompiler, rules: ReplyRules, deadline: float) -> ReplyGrammar:
-    """A tool's schema is loosened until it compiles. A format that does not compile raises `GrammarError`."""
+    """A tool that is too large to compile keeps only its names and types. Such a format raises `GrammarError`."""
     schemas = {name: tool_schema(parameters) for name, parameters in rules.tools.items()}
     try:
-        lark, loosened = _reply(rules, schemas)
-        start = compiler.compile(lark)
+        lark, loosened, keys = _reply(rules, schemas, deadline)
+        start = compiler.compile(lark, keys)
     except GrammarError:
         if not schemas:
             raise
         schemas = {name: _workable(compiler, rules, name, schema, deadline) for name, schema in schemas.items()}
-        lark, loosened = _reply(rules, schemas)
-        start = compiler.compile(lark)
+        lark, loosened, keys = _reply(rules, schemas, deadline)
+        start = compiler.compile(lark, keys)
     for subject, keywords in loosened.items():
         if keywords:
-            logger.warning("The schema of %s is loosened. Not enforced: %s", subject, ", ".join(sorted(keywords)))
+            logger.info("The grammar of %s does not hold in full: %s", subject, ", ".join(sorted(keywords)))
     return ReplyGrammar(start, schemas)
 
 
@@ -68,29 +71,32 @@ def _workable(compiler: GrammarCompiler, rules: ReplyRules, name: str, schema: S
         if time.monotonic() > deadline:
             raise GrammarError("it took too long")
         try:
-            compiler.compile(_reply(alone, {name: candidate})[0])
+            compiler.compile(_reply(alone, {name: candidate}, deadline)[0])
         except GrammarError:
             continue
         return candidate
     return Schema({"type": "object"}, {}, frozenset({"everything"}))
 
 
-def _reply(rules: ReplyRules, schemas: Mapping[str, Schema]) -> tuple[str, dict[str, set[str]]]:
-    """The grammar, and what it does not enforce."""
-    lark, thinking = Lark(), rules.thinking
+def _reply(
+    rules: ReplyRules, schemas: Mapping[str, Schema], deadline: float
+) -> tuple[str, dict[str, set[str]], list[str]]:
+    """The grammar, what it does not enforce, and the keys that a formatted answer must have."""
+    lark, thinking = Lark(deadline), rules.thinking
     loosened = {f"the tool {name!r}": {*schema.loosened, *schema.faults} for name, schema in schemas.items()}
     bodies = []
+    keys: list[str] = []
     if schemas:
         bodies.append(_calls(lark, rules, schemas, list(loosened.values())))
     if rules.output_format:
-        answer = _formatted(lark, rules.output_format, loosened.setdefault("the response format", set()))
+        answer, keys = _formatted(lark, rules.output_format, loosened.setdefault("the response format", set()))
         bodies.append(f"{pattern(thinking.answer.tight_pattern) if thinking else ''} {answer}")
     start = lark.one_of(bodies)
     if thinking:
         opening, resume = pattern(rf"\n?{escape(thinking.open)}"), literal(thinking.resume.text)
         newlines = "" if resume else pattern(r"\n{1,4}") + "?"
         start = f"({opening} {lark.text_before(thinking.close)} {resume} {newlines})? {start}"
-    return lark.text(start), loosened
+    return lark.text(start), loosened, keys
 
 
 def _calls(lark: Lark, rules: ReplyRules, schemas: Mapping[str, Schema], loosened: list[set[str]]) -> str:
@@ -108,11 +114,14 @@ def _calls(lark: Lark, rules: ReplyRules, schemas: Mapping[str, Schema], loosene
     return f"{first} ({pattern(dialect.separator.pattern)} {call})* {pattern(f'{dialect.end.pattern}{SPACE}?')}"
 
 
-def _formatted(lark: Lark, output_format: OutputFormat, loosened: set[str]) -> str:
+def _formatted(lark: Lark, output_format: OutputFormat, loosened: set[str]) -> tuple[str, list[str]]:
     if output_format.grammar is not None:
-        return translate_gbnf(lark, output_format.grammar)
+        return translate_gbnf(lark, output_format.grammar), []
     schema = reduce_schema({"type": "object"} if output_format.schema is None else output_format.schema)
     if schema.faults:
         raise GrammarError(schema.faults[0])
     loosened |= schema.loosened
-    return lark.json(schema, schema.root)
+    if not (options := schema.alternatives(schema.root)):
+        raise GrammarError("no value fits the schema")
+    values = Values(lark, schema, Json(), loosened)
+    return values.any_of(options), [valid_text(to_json(key))[1:-1] for key in values.required_keys]

@@ -1,108 +1,140 @@
-"""Reduces a JSON schema to what a grammar can express, and says what had to go."""
+"""Reduces a JSON schema to what a grammar can express, and says what had to go. The result is never narrower."""
 
 import json
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import lru_cache
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
-from speculative.errors import GrammarError
-from speculative.grammar import find_fault
-
-Node = dict[str, Any]
-
-TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
-# Keywords that hold no schema, by the type that they are about. Whether one can be expressed depends on its value.
-_BOUNDS = {
-    **dict.fromkeys(("pattern", "format", "minLength", "maxLength"), "string"),
-    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"), "number"),
-    **dict.fromkeys(("minItems", "maxItems"), "array"),
-    **dict.fromkeys(("minProperties", "maxProperties"), "object"),
-}
-_INEXPRESSIBLE = frozenset(
-    {"not", "if", "contains", "uniqueItems", "propertyNames", "unevaluatedProperties", "unevaluatedItems"}
-    | {"dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef"}
+from server.chat.grammars.formats import FORMATS
+from server.chat.grammars.nodes import (
+    LOWER_BOUNDS,
+    NOTHING,
+    TYPES,
+    UPPER_BOUNDS,
+    Node,
+    both,
+    extra_member,
+    types_of,
 )
-_COMBINING = frozenset({"allOf", "anyOf", "oneOf", "$ref"})
-# llguidance unrolls counted items, and follows references by recursion on a stack that it does not guard.
+from speculative.errors import GrammarError
+
+# These can ask for keys that `properties` does not list.
+_CONDITIONAL = frozenset({"if", "then", "else", "dependencies", "dependentRequired", "dependentSchemas"})
+_OPENING = frozenset({"$dynamicRef", "$recursiveRef", "unevaluatedProperties"})
+_INEXPRESSIBLE = _OPENING | _CONDITIONAL - {"then", "else"} | {"not", "contains", "uniqueItems", "unevaluatedItems"}
+_COMBINING = frozenset({"allOf", "anyOf", "$ref"})
+_OPEN: Node = {"additionalProperties": {}}
 _MAX_COUNTED_ITEMS = 1000
 _MAX_DEPTH_THROUGH_REFERENCES = 200
+# Choices multiply when they must hold together.
+_MAX_COMBINATIONS = 256
+# In characters of the nodes that are made for one value.
+_MAX_WORK = 2**21
 
 
 @dataclass(frozen=True)
 class Schema:
     root: Node
-    # What the `$ref`s point to, by name.
+    # What each `$ref` points to.
     definitions: Mapping[str, Node]
     # Keywords that are no longer enforced.
     loosened: frozenset[str] = frozenset()
     # What is wrong with the original, as opposed to inexpressible. Those parts allow anything.
     faults: tuple[str, ...] = ()
-
-    def target(self, node: Node) -> Node:
-        return self.definitions[_definition_name(node)]
-
-    def standalone(self, node: Node) -> Node:
-        """The node with the definitions that it needs."""
-        needed: dict[str, Node] = {}
-        waiting = [node]
-        while waiting:
-            current = waiting.pop()
-            if "$ref" in current and _definition_name(current) not in needed:
-                needed[_definition_name(current)] = self.target(current)
-                waiting.append(self.target(current))
-            waiting += _children(current)
-        return {**node, "$defs": needed} if needed else node
+    _expanded: dict[str, list[Node]] = field(default_factory=dict, compare=False)
 
     def alternatives(self, node: Node) -> list[Node]:
         """What a node allows, as nodes of one type each, with no reference or choice at their top."""
-        found: list[Node] = []
-        followed: set[int] = set()
-        waiting = [node]
-        while waiting:
-            current = waiting.pop()
-            branches = [self.target(current)] if "$ref" in current else current.get("anyOf")
-            if not branches:
-                branches = [_merged(map(self._resolved, current["allOf"]))] if "allOf" in current else []
-            if not branches:
-                found += [{**current, "type": kind} for kind in _types(current)]
-                continue
-            key = id(branches[0] if "$ref" in current else current.get("anyOf") or current["allOf"])
-            if key not in followed:
-                followed.add(key)
-                shared = {keyword: value for keyword, value in current.items() if keyword not in _COMBINING}
-                waiting += [_merged((shared, branch)) for branch in reversed(branches)]
-        return found or [{"type": kind} for kind in TYPES]
+        options = _Expansion(self.definitions, self._expanded).of(node)
+        return [{**option, "type": kind} for option in options for kind in types_of(option)]
+
+    def objects(self) -> list[Node]:
+        """The root's alternatives as a call's arguments, which are always an object."""
+        return [node for node in self.alternatives(self.root) if node["type"] == "object"] or [{"type": "object"}]
 
     def arguments(self) -> Node:
         """The root as one object. For a choice of objects it has the properties of all, and what each requires."""
-        objects = [node for node in self.alternatives(self.root) if node["type"] == "object"] or [{}]
-        required = [key for key in objects[0].get("required", ()) if all(key in o.get("required", ()) for o in objects)]
-        properties = {}
-        for key in dict.fromkeys(key for node in objects for key in node.get("properties", ())):
-            choices = [node["properties"][key] for node in objects if key in node.get("properties", ())]
-            properties[key] = choices[0] if len(choices) == 1 else {"anyOf": choices}
-        return {**objects[0], "properties": properties, "required": required}
+        return self._arguments
 
-    def _resolved(self, node: Node) -> Node:
-        return self.target(node) if "$ref" in node else node
+    @cached_property
+    def _arguments(self) -> Node:
+        objects = self.objects()
+        if len(objects) == 1:
+            return {"properties": {}, "required": [], **objects[0]}
+        choices: dict[str, list[Node]] = {}
+        for node in objects:
+            for key, child in node.get("properties", {}).items():
+                choices.setdefault(key, []).append(child)
+        extras = [extra for extra in map(extra_member, objects) if extra is not None]
+        always = set.intersection(*({*node.get("required", ())} for node in objects))
+        return {
+            "properties": {key: {"anyOf": children} for key, children in choices.items()},
+            "required": [key for key in objects[0].get("required", ()) if key in always],
+            "additionalProperties": {"anyOf": extras} if extras else NOTHING,
+        }
+
+
+class _Expansion:
+    """Takes the references and choices off the top of a node, in bounded time."""
+
+    def __init__(self, definitions: Mapping[str, Node], expanded: dict[str, list[Node]]) -> None:
+        self._definitions = definitions
+        self._expanded = expanded
+        self._work = 0
+
+    def of(self, node: Node, following: tuple[str, ...] = ()) -> list[Node]:
+        if not _COMBINING & node.keys():
+            return [node]
+        parts = [self.of(part, following) for part in node.get("allOf", ())]
+        if "$ref" in node:
+            parts.append(self._follow(node["$ref"], following))
+        if "anyOf" in node:
+            parts.append(self._distinct(option for part in node["anyOf"] for option in self.of(part, following)))
+        options = [{keyword: value for keyword, value in node.items() if keyword not in _COMBINING}]
+        for part in parts:
+            if len(options) > 1 and len(options) * len(part) > max(_MAX_COMBINATIONS, len(options)):
+                part = [_OPEN]
+            options = part if options == [{}] else self._distinct(both(a, b) for a in options for b in part)
+        return options
+
+    def _follow(self, name: str, following: tuple[str, ...]) -> list[Node]:
+        if name in following or len(following) > _MAX_DEPTH_THROUGH_REFERENCES:
+            return [_OPEN]
+        if name not in self._expanded:
+            self._expanded[name] = self.of(self._definitions[name], (*following, name))
+        return self._expanded[name]
+
+    def _distinct(self, nodes: Iterable[Node]) -> list[Node]:
+        found = {}
+        for node in nodes:
+            self._work += len(key := json.dumps(node))
+            if self._work > _MAX_WORK:
+                raise GrammarError("its `allOf`, `anyOf` and `$ref` have too many combinations")
+            if types_of(node):
+                found[key] = node
+        return list(found.values())
 
 
 def reduce_schema(original: Mapping[str, Any], *, types_only: bool = False) -> Schema:
-    """`types_only` keeps just the names and types of the top properties, for a schema that fails as a whole."""
+    """`types_only` keeps just the names and types of the top properties, for a schema that is too large as a whole."""
     reducer = _Reducer(original)
     schema = Schema(reducer.node(original, 0), reducer.definitions, frozenset(reducer.loosened), tuple(reducer.faults))
     if not types_only:
         return schema
     arguments = schema.arguments()
-    properties = {
-        key: {"type": list(dict.fromkeys(option["type"] for option in schema.alternatives(node)))}
-        for key, node in arguments["properties"].items()
+    root = {
+        "type": "object",
+        "properties": {
+            key: {"type": list(dict.fromkeys(option["type"] for option in schema.alternatives(node)))}
+            for key, node in arguments["properties"].items()
+        },
+        "required": arguments["required"],
+        "additionalProperties": NOTHING if extra_member(arguments) is None else {},
     }
-    required = [key for key in arguments["required"] if key in properties]
-    root = {"properties": properties, "required": required, "additionalProperties": False} if properties else {}
-    return Schema({"type": "object", **root}, {}, frozenset({"everything but names and types"}))
+    return Schema(root, {}, frozenset({"everything but names and types"}))
 
 
 def check_depth(value: Any, limit: int) -> None:
@@ -115,57 +147,33 @@ def check_depth(value: Any, limit: int) -> None:
     raise GrammarError(f"it is nested over {limit} deep (see --max-schema-depth)")
 
 
-def type_of(value: Any) -> str:
-    kinds = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-    return kinds.get(type(value), "null")
-
-
-def listed_values(node: Node) -> list[Any] | None:
-    """The values of the node's own type that its `enum` allows, if it has one."""
-    values = node.get("enum")
-    kinds = ("number", "integer") if node.get("type") == "number" else (node.get("type"),)
-    return None if values is None else [value for value in values if type_of(value) in kinds]
-
-
-def members(node: Node) -> Iterator[tuple[str, Node, bool]]:
-    """An object's keys, each with its schema and whether it is required."""
-    properties, required = node.get("properties", {}), dict.fromkeys(node.get("required", ()))
-    return ((key, properties.get(key, {}), key in required) for key in {**properties, **required})
-
-
-def extra_member(node: Node) -> Node | None:
-    """The schema of keys that an object does not name, if it allows any."""
-    extra = {} if "patternProperties" in node else node.get("additionalProperties", not node.get("properties"))
-    return extra if isinstance(extra, dict) else {} if extra else None
-
-
 class _Reducer:
     def __init__(self, document: Mapping[str, Any]) -> None:
         self._document = document
-        self._names: dict[tuple[str, bool], str] = {}
         self.definitions: dict[str, Node] = {}
         self.loosened: set[str] = set()
         self.faults: list[str] = []
 
-    def node(self, given: Any, depth: int, *, partial: bool = False) -> Node:
-        """A `partial` node is only a part of what describes its value, so it must not forbid other properties."""
+    def node(self, given: Any, depth: int) -> Node:
         if not isinstance(given, Mapping):
-            if given is False:
-                self.loosened.add("false")
-            elif given is not True:
+            if not isinstance(given, bool):
                 self.faults.append("a schema must be an object")
-            return {}
+            return NOTHING if given is False else {}
+        # As zod writes `undefined`.
+        if given.get("not") == {} or given.get("not") is True:
+            return NOTHING
         if depth > _MAX_DEPTH_THROUGH_REFERENCES:
             self.loosened.add("$ref")
-            return {}
-        self.loosened.update(keyword for keyword in _INEXPRESSIBLE & given.keys() if given[keyword] is not False)
-        node = self._values(given) | self._array(given, depth + 1) | self._object(given, depth + 1)
-        combined = self._combined(given, depth + 1, partial=partial or "properties" in node)
-        # JSON Schema allows unnamed properties by default, but a model that may invent keys does, and never ends.
-        closable = node.get("properties") and set(node.get("required", ())) <= node["properties"].keys()
-        if closable and not (partial or combined or {"patternProperties", "minProperties"} & node.keys()):
-            node.setdefault("additionalProperties", False)
-        node |= combined
+            return _OPEN
+        left_out = {keyword for keyword in _INEXPRESSIBLE & given.keys() if given[keyword] is not False}
+        self.loosened |= left_out
+        node = (
+            self._values(given) | self._bounds(given) | self._array(given, depth + 1) | self._object(given, depth + 1)
+        )
+        node |= self._combined(given, depth + 1)
+        conditions, named = [given[key] for key in _CONDITIONAL & given.keys()], node.get("properties", {})
+        if left_out & _OPENING or not all(key in named for key in _keys_in(conditions)):
+            node = _OPEN | node
         return {"anyOf": [node, {"type": "null"}]} if given.get("nullable") is True else node
 
     def _values(self, given: Mapping[str, Any]) -> Node:
@@ -181,11 +189,28 @@ class _Reducer:
             node |= {"enum": json.loads(json.dumps(values, allow_nan=False))} if values else {}
         except ValueError:
             self.faults.append("`enum` and `const` must hold finite numbers")
-        for keyword in given:
-            if keyword in _BOUNDS and _expressible(keyword, json.dumps(given[keyword])):
-                node[keyword] = given[keyword]
-            elif keyword in _BOUNDS:
+        named = self._typed(given, "format", str)
+        if named and named not in FORMATS:
+            self.loosened.add("format")
+        searches = ("format", FORMATS.get(named)), ("pattern", self._typed(given, "pattern", str))
+        return node | ({"searches": found} if (found := [pair for pair in searches if pair[1]]) else {})
+
+    def _bounds(self, given: Mapping[str, Any]) -> Node:
+        node: Node = {}
+        for keyword in (*LOWER_BOUNDS, *UPPER_BOUNDS, "multipleOf"):
+            if (value := given.get(keyword)) is None or isinstance(value, bool):
+                continue
+            counts = keyword.endswith(("Length", "Items", "Properties"))
+            most = 2**31 if keyword.endswith("Length") else _MAX_COUNTED_ITEMS
+            number = isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+            if not number or (counts and not 0 <= value <= most) or (keyword == "multipleOf" and value <= 0):
                 self.loosened.add(keyword)
+            else:
+                node[keyword] = int(value) if counts else value
+        # The early drafts' way.
+        for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+            if given.get(exclusive) is True and bound in node:
+                node[exclusive] = node.pop(bound)
         return node
 
     def _array(self, given: Mapping[str, Any], depth: int) -> Node:
@@ -193,38 +218,37 @@ class _Reducer:
         if isinstance(rest, list):
             first, rest = rest, given.get("additionalItems")
         node: Node = {"prefixItems": [self.node(item, depth) for item in first]} if first else {}
-        return node if rest is None else node | {"items": rest is not False and self.node(rest, depth)}
+        return node if rest is None else node | {"items": self.node(rest, depth)}
 
     def _object(self, given: Mapping[str, Any], depth: int) -> Node:
         node: Node = {}
         for keyword in ("properties", "patternProperties"):
             if (children := self._typed(given, keyword, dict)) is not None:
-                node[keyword] = {key: self.node(child, depth) for key, child in children.items() if child is not False}
+                node[keyword] = {key: self.node(child, depth) for key, child in children.items()}
         if isinstance(given.get("required"), list):
-            node["required"] = [key for key in given["required"] if isinstance(key, str)]
-        if (extra := given.get("additionalProperties")) is not None:
-            node["additionalProperties"] = extra is not False and self.node(extra, depth)
+            node["required"] = list(dict.fromkeys(key for key in given["required"] if isinstance(key, str)))
+        for keyword in ("additionalProperties", "propertyNames"):
+            if given.get(keyword) is not None:
+                node[keyword] = self.node(given[keyword], depth)
         return node
 
-    def _combined(self, given: Mapping[str, Any], depth: int, *, partial: bool) -> Node:
-        node: Node = {}
-        for keyword in ("allOf", "oneOf", "anyOf"):
+    def _combined(self, given: Mapping[str, Any], depth: int) -> Node:
+        parts = [self.node(part, depth) for part in self._typed(given, "allOf", list) or ()]
+        for keyword in ("oneOf", "anyOf"):
             if branches := self._typed(given, keyword, list):
-                is_part = partial or (keyword == "allOf" and len(branches) > 1)
-                reduced = [self.node(branch, depth, partial=is_part) for branch in branches]
-                node["allOf" if keyword == "allOf" else "anyOf"] = reduced
+                parts.append({"anyOf": [self.node(branch, depth) for branch in branches]})
                 if keyword == "oneOf":
                     self.loosened.add("oneOf (as anyOf)")
         if reference := self._typed(given, "$ref", str):
-            node |= self._reference(reference, depth, partial=partial)
-        return node
+            parts.append(self._reference(reference, depth))
+        return {"allOf": parts} if parts else {}
 
-    def _reference(self, reference: str, depth: int, *, partial: bool) -> Node:
+    def _reference(self, reference: str, depth: int) -> Node:
         if reference != "#" and not reference.startswith("#/"):
             # Another document is never fetched.
             self.loosened.add("$ref")
-            return {}
-        if (reference, partial) not in self._names:
+            return _OPEN
+        if reference not in self.definitions:
             target: Any = self._document
             try:
                 for step in unquote(reference).split("/")[1:]:
@@ -233,10 +257,10 @@ class _Reducer:
                     ]
             except (LookupError, TypeError, ValueError):
                 self.faults.append("a `$ref` points to nothing")
-                return {}
-            name = self._names[reference, partial] = f"d{len(self._names)}"
-            self.definitions[name] = self.node(target, depth, partial=partial)
-        return {"$ref": f"#/$defs/{self._names[reference, partial]}"}
+                return _OPEN
+            self.definitions[reference] = {}
+            self.definitions[reference] = self.node(target, depth)
+        return {"$ref": reference}
 
     def _typed(self, given: Mapping[str, Any], keyword: str, kind: type) -> Any:
         value = given.get(keyword)
@@ -246,37 +270,14 @@ class _Reducer:
         return None
 
 
-@lru_cache(maxsize=1024)
-def _expressible(keyword: str, value: str) -> bool:
-    if _BOUNDS[keyword] in ("array", "object"):
-        return value.isdigit() and int(value) <= _MAX_COUNTED_ITEMS
-    return not find_fault(f'start: %json {{"type": "{_BOUNDS[keyword]}", "{keyword}": {value}}}')
-
-
-def _definition_name(node: Node) -> str:
-    return str(node["$ref"]).removeprefix("#/$defs/")
-
-
-def _children(node: Node) -> Iterator[Node]:
-    for keyword in ("properties", "patternProperties"):
-        yield from node.get(keyword, {}).values()
-    for keyword in ("prefixItems", "allOf", "anyOf"):
-        yield from node.get(keyword, ())
-    yield from (node[keyword] for keyword in ("items", "additionalProperties") if node.get(keyword))
-
-
-def _merged(nodes: Any) -> Node:
-    merged: Node = {}
-    for node in nodes:
-        joined = {
-            "properties": merged.get("properties", {}) | node.get("properties", {}),
-            "required": merged.get("required", []) + node.get("required", []),
-        }
-        merged |= node | {keyword: value for keyword, value in joined.items() if value}
-    return merged
-
-
-def _types(node: Node) -> list[str]:
-    declared = node.get("type") or ("object" if "properties" in node else list(TYPES))
-    kinds = [declared] if isinstance(declared, str) else declared
-    return [kind for kind in kinds if listed_values({**node, "type": kind}) != []]
+def _keys_in(given: Any) -> Iterator[str]:
+    """The keys that some schemas may ask for, and more. A reference could ask for any, so it counts as one."""
+    if isinstance(given, list):
+        for item in given:
+            yield from [item] if isinstance(item, str) else _keys_in(item)
+    elif isinstance(given, Mapping):
+        for keyword, value in given.items():
+            if keyword == "properties" and isinstance(value, Mapping):
+                yield from value
+            else:
+                yield from [keyword] if keyword in ("$ref", "patternProperties") else _keys_in(value)

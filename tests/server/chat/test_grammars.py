@@ -2,6 +2,7 @@
 
 import json
 import logging
+import random
 import threading
 from dataclasses import replace
 
@@ -31,6 +32,7 @@ from tests.support.chat import (
     user,
 )
 from tests.support.chat_templates import TEMPLATES
+from tests.support.gbnf import allows, derive
 
 ADDRESS = {"type": "object", "properties": {"city": STRING, "postal_code": STRING}, "required": ["city", "postal_code"]}
 PERSON = {
@@ -79,10 +81,10 @@ def test_unnamed_properties_are_allowed_only_if_the_schema_says_so(chat):
 def test_a_format_is_loosened_only_where_it_must_be(chat, caplog):
     schema = {"type": "array", "uniqueItems": True, "items": {"type": "string", "format": "colour", "maxLength": 1}}
 
-    with caplog.at_level(logging.WARNING):
+    with caplog.at_level(logging.INFO):
         prepared = formatted(chat(), schema=schema)
 
-    assert caplog.messages == ["The schema of the response format is loosened. Not enforced: format, uniqueItems"]
+    assert "The grammar of the response format does not hold in full: format, uniqueItems" in caplog.messages
     assert accepts(prepared, '["a", "a"]')
     assert not accepts(prepared, '["ab"]')
 
@@ -110,6 +112,9 @@ def test_a_raw_prompt_can_have_a_grammar(chat):
         ('root ::= . "a"{2} "b"{1,} "c"{0,1}? ("d" | )', "\naabb", "\nab"),
         ('root ::= "(" root* ")" | start\nstart ::= "s"', "(()(s))", "(()"),
         ('root ::= sum-Of\nsum-Of ::= sum-Of "+" n | n\nn ::= [0-9]+', "1+22+3", "1++2"),
+        ('root ::= (sum "\\n")+\nsum ::= n | "(" sum ")"\nn ::= [0-9]+ [ \\n]*', "(4 )\n8\n", "8"),
+        ('root ::= "(" root ")" | word "x" root?\nword ::= [a-z]+', "(abxx(ax))", "(ab)"),
+        ('root ::= "ab" root | "a" "bc" | "éa" | "é" "è" root', "abéèabc", "abéè"),
         ('root ::= "<|im_start|>"', None, ""),
     ],
 )
@@ -118,6 +123,26 @@ def test_gbnf_means_what_it_does_to_llama_cpp(chat, grammar, good, bad):
 
     assert accepts(prepared, good) if good else babble(prepared, 0).text == "<|im_start|>"
     assert not accepts(prepared, bad)
+
+
+def test_a_recursive_grammar_allows_every_text_that_its_rules_make(chat):
+    chance = random.Random(0)
+
+    def item(depth):
+        group = [f"({choices(depth - 1)})"] if depth else []
+        return chance.choice(['"a"', '"ab"', '"ba"', "[ab]", "[bc]", "word", *group]) + chance.choice(" " * 3 + "*+?")
+
+    def choices(depth):
+        return " | ".join(
+            " ".join(item(depth) for _ in range(chance.randint(1, 2))) for _ in range(chance.randint(1, 2))
+        )
+
+    for _ in range(100):
+        word = choices(0).replace("word", '"c"')
+        grammar = f"root ::= {choices(1)} | {item(0)} root {item(0)}\nword ::= {word}"
+        prepared = formatted(chat(), grammar=grammar)
+        for text in (derive(grammar, chance) for _ in range(6)):
+            assert allows(prepared, text), (grammar, text)
 
 
 def chain(length):

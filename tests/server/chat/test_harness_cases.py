@@ -240,7 +240,7 @@ def test_tool_choice_forces_a_call_from_a_model_that_would_rather_talk(model, ch
         "Hi there!", tools=other + tools({}), tool_choice=choice, parallel_tool_calls=False
     )
 
-    assert (answer.content, answer.arguments, answer.reason) == ("", ["{}"], "tool_calls")
+    assert (answer.content, [*map(json.loads, answer.arguments)], answer.reason) == ("", [{}], "tool_calls")
     assert [call["function"]["name"] for d in answer.deltas for call in d.get("tool_calls", ()) if "id" in call] == [
         "f"
     ]
@@ -270,12 +270,12 @@ def test_what_a_grammar_cannot_express_is_loosened_and_logged(model, caplog):
     }
     arguments = '{"a": "1x2", "b": "a@example.org", "c": "text"}'
 
-    with caplog.at_level(logging.WARNING):
+    with caplog.at_level(logging.INFO):
         script = f'<tool_call>[{{"name": "f", "arguments": {arguments}}}]</tool_call>'
         answer = model("generic").answer(script, tools=tools(properties))
 
     assert answer.arguments == [arguments]
-    assert caplog.messages == ["The schema of the tool 'f' is loosened. Not enforced: pattern"]
+    assert "The grammar of the tool 'f' does not hold in full: pattern" in caplog.messages
 
 
 @pytest.mark.parametrize("more", [{"description": None, "parameters": {"type": "object", "properties": {}}}, {}])

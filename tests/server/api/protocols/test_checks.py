@@ -1,12 +1,16 @@
 """A success is valid: an answer under a format, and a call to a strict tool, fit the whole of their schema."""
 
 import json
+import random
 
+import jsonschema
+import numpy as np
 import psutil
 import pytest
 
 from tests.support.agents import TEMPLATE, call, thought
 from tests.support.exchanges import CHAT, chat_body, ok, refusal, scripted_server, streamed, text_of, user
+from tests.support.schemas import draw_case, is_valid, keywords_of
 from tests.support.servers import running
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -185,10 +189,48 @@ def test_a_schema_that_cannot_be_checked_is_refused_before_any_token(server, ask
 
 
 def test_a_check_that_would_never_end_is_stopped_and_leaves_no_process(models):
-    body = formatted({"pattern": r"^(?![\w-.]x)(a|aa)+$"})
+    body = formatted({"pattern": r"^(?![\w-.]x)(?=(a|aa)+$)"})
     before = psutil.Process().children()
     with scripted_server(models, json.dumps("a" * 99 + "b"), max_check_seconds=0.2) as server:
         assert "--max-check-seconds" in refusal(server.http.post(CHAT, json=body))["message"]
         server.script.reply = '"aa"'
         assert text_of(ok(server.http.post(CHAT, json=body))) == '"aa"'
     assert set(psutil.Process().children()) <= set(before)
+
+
+def test_a_model_that_writes_at_random_gets_no_success_that_is_invalid(server, monkeypatch):
+    cases, used = [], set()
+    for schema, _ in (draw_case(random.Random(seed)) for seed in range(200)):
+        if len(cases) < 20 or not keywords_of(schema) <= used:
+            cases.append(schema)
+            used |= keywords_of(schema)
+    assert used >= {*jsonschema.Draft202012Validator.VALIDATORS, "then", "else", "minContains", "maxContains"}
+    vocabulary, target, chance = (
+        server.service.engine.vocabulary,
+        server.service.engine.target,
+        np.random.default_rng(0),
+    )
+    # Chance alone would seldom end a string or a number, and would spend its tokens on white space and escapes.
+    likings = {b'"': 6, b",": 3, b"}": 5, b"]": 5, b":": 3, b"\\": -9} | dict.fromkeys([b" ", b"\t", b"\n", b"\r"], -9)
+    liked = np.array([likings.get(vocabulary.piece(token)[:1], 0) for token in range(vocabulary.size)])
+    evaluate = target.evaluate
+
+    def at_random(spans):
+        results = evaluate(spans)
+        for rows in results:
+            rows.logits[:] = liked + chance.gumbel(size=rows.logits.shape)
+        return results
+
+    monkeypatch.setattr(target, "evaluate", at_random)
+    options = {"temperature": 0, "max_tokens": 300, "speculative": False, "reasoning_effort": "none"}
+    valid = refused = 0
+    for number, schema in enumerate(cases):
+        calling = with_tool(schema, tool_choice="required", parallel_tool_calls=False)
+        response = server.http.post(CHAT, json=(formatted(schema) if number % 4 else calling) | options)
+        if response.status_code == 422:
+            refused += 1
+        elif (choice := ok(response)["choices"][0])["finish_reason"] != "length":
+            assert is_valid(schema, value_of(choice)), (schema, choice)
+            valid += 1
+    # Each ending must have been seen: about half of such replies are valid.
+    assert min(valid, refused) >= 4
