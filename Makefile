@@ -8,7 +8,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 INSTALL = @$(or $(PYTHON),$(error Forerun needs Python 3.11 or newer. Install it, or pass PYTHON=/path/to/python)) \
 	scripts/install.py $(VENV)
 PYTEST = $(BIN)/pytest $(PYTEST_ARGS)
-SUITES = test-real test-kernels test-templates test-harnesses test-device test-cluster test-page test-image test-package test-importer
+SUITES = test-real test-kernels test-templates test-harnesses test-device test-cluster test-page test-image test-package test-importer test-peer test-scoring
 
 .PHONY: help install serve test lint bench bench-kernels bench-image docs screenshot constraints soak fuzz $(SUITES)
 # The targets share one virtual environment.
@@ -45,6 +45,9 @@ test-page: ## Test the web page (needs Chromium)
 test-image: ## Build the Docker image and test it (needs root, buildah and debootstrap)
 test-package: ## Install from a wheel and from git, and test both
 test-importer: ## Check imports against transformers (installs torch)
+test-peer: ## Run llama.cpp's own server tests against Forerun
+test-scoring: ## Score a task with lm-evaluation-harness
+test-peer: EXTRAS = peer
 test-real: EXTRAS = agents
 test-cluster: EXTRAS = cluster
 test-page: EXTRAS = browser
@@ -81,5 +84,5 @@ screenshot: ## Rewrite docs/page.png
 	$(BIN)/python -m tests.slow.page.screenshot docs/page.png
 
 constraints: ## Rewrite constraints.txt from the versions in .venv
-	$(INSTALL) test agents browser cluster fuzz
+	$(INSTALL) test agents browser cluster fuzz peer
 	$(BIN)/python scripts/pin.py > constraints.txt.new && mv constraints.txt.new constraints.txt
