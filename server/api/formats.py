@@ -56,8 +56,9 @@ class FormatFields(Body):
         asked, vllm = self.response_format or ResponseFormat(schema=None), self._vllm
         # These hold whatever the type. A `json_schema` object always promises a schema.
         bare = [self.json_schema, vllm.json_, self.guided_json, self.format]
-        places = (asked.json_schema and asked.json_schema.schema_, asked.schema_, *bare)
-        schemas = [schema for schema in places if isinstance(schema, dict)]
+        # As in llama-server, the schema in its proper place stands for the one beside the type.
+        wrapped = asked.json_schema.schema_ if asked.json_schema else None
+        schemas = [each for each in (asked.schema_ if wrapped is None else wrapped, *bare) if isinstance(each, dict)]
         if any(schema != schemas[0] for schema in schemas):
             raise RequestError("The request gives two different schemas for the answer.", param="response_format")
         kind: str | None = "json_object" if self.format == "json" or vllm.json_object else asked.type

@@ -115,7 +115,7 @@ FOREIGN_FLAGS = (
     *_rows(
         "a grammar or stop string for all requests",
         "--grammar --grammar-file --json-schema -j --json-schema-file -jf V",
-        "--reverse-prompt -r V",
+        "--reverse-prompt -r V =",
     ),
     *_rows("a context limit for each slot", "--kv-unified-per-slot V @KV_UNIFIED_PER_SLOT"),
     *_rows("overriding metadata", "--override-kv V"),

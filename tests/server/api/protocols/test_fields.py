@@ -78,6 +78,7 @@ def test_a_field_that_cannot_be_honoured_is_refused_by_name_unless_it_asks_for_n
         ({"guided_json": '{"const": 7}'}, "7"),
         ({"structured_outputs": {"json": {"const": 7}}}, "7"),
         ({"format": {"const": 7}}, "7"),
+        ({"response_format": {"json_schema": {"schema": {"const": 7}}, "schema": {"const": 8}}}, "7"),
         ({"guided_choice": ['"é\\\n']}, '"é\\\n'),
         ({"structured_outputs": {"choice": ["Help", "No"]}}, "Help"),
     ],

@@ -1,0 +1,110 @@
+"""Loaded into the pytest that runs llama.cpp's tests. It gives them Forerun, and generated models.
+
+Each case's end goes to the file PEER_RESULTS, as a line of JSON.
+"""
+
+import json
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+# Each case starts a server. Forked from a process that has done the imports, that takes a fifth of the time.
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["server.serving", "speculative.loading", __name__])
+_REPOSITORY_FLAGS = ("--hf-repo", "--hf-file", "--hf-repo-draft")
+
+
+def pytest_collection_finish():
+    utils = sys.modules["utils"]
+    utils.ServerPreset.load_all = lambda: None
+    utils.wget = SimpleNamespace(download=lambda _, out: Path(out).symlink_to(Path("stories.gguf").resolve()))
+    utils.subprocess = SimpleNamespace(Popen=start, TimeoutExpired=subprocess.TimeoutExpired)
+
+
+@pytest.fixture(autouse=True)
+def stay_on_loopback(request, monkeypatch):
+    """There is no other network here, and a case that wants one is skipped before it tries."""
+    look_up = socket.getaddrinfo
+
+    def local_only(host, *arguments, **options):
+        if host not in ("localhost", "::1") and not host.startswith("127."):
+            pytest.skip("It downloads a file.")
+        return look_up(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", local_only)
+    monkeypatch.setattr(request.module, "get_lan_ip", lambda _: None)
+
+
+def start(command, *, stdout, env, **_):
+    flags = [*with_local_models(command[1:]), "--threads", "1"]
+    if "--model" not in flags:
+        flags += ["--model", "stories.gguf"]
+    if "gemma3.gguf" in flags:
+        # Its tokens are bytes, so a text has about four times as many.
+        at = flags.index("--ctx-size") + 1
+        flags[at] = str(4 * int(flags[at]))
+    if llama_server := os.environ.get("LLAMA_SERVER"):
+        return subprocess.Popen([llama_server, *flags], stdout=stdout, stderr=stdout, env=env)
+    return Forked(flags, env, os.devnull if stdout is sys.stdout else stdout.name)
+
+
+def with_local_models(flags):
+    words = iter(flags)
+    for word in words:
+        if word not in _REPOSITORY_FLAGS:
+            yield word
+            continue
+        name = next(words)
+        if word != "--hf-file":
+            yield "--model" if word == "--hf-repo" else "--model-draft"
+            yield "gemma3.gguf" if "gemma3" in name else "stories.gguf"
+
+
+class Forked:
+    """As much of a `Popen` as those tests use."""
+
+    def __init__(self, *arguments):
+        self._process = _FORKS.Process(target=serve, args=arguments, daemon=False)
+        self._process.start()
+        self.pid, self.terminate, self.kill = self._process.pid, self._process.terminate, self._process.kill
+
+    @property
+    def returncode(self):
+        return self._process.exitcode
+
+    def poll(self):
+        return self.returncode
+
+    def wait(self, timeout):
+        self._process.join(timeout)
+        if self.returncode is None:
+            raise subprocess.TimeoutExpired("forerun", timeout)
+
+
+def serve(flags, env, log):
+    from server.cli.main import main
+
+    os.environ.update(env)
+    with Path(log).open("a") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    sys.exit(main(["serve", *flags]))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.when == "call" or not report.passed:
+        result = {"test": item.originalname, "case": item.name, "outcome": report.outcome}
+        if report.failed:
+            lines = [entry.lineno + 1 for entry in call.excinfo.traceback if entry.path == item.path]
+            result |= {"line": lines[-1] if lines else 0, "error": call.excinfo.exconly()[:300]}
+        with Path(os.environ["PEER_RESULTS"]).open("a") as file:
+            print(json.dumps(result), file=file)
+    return report
