@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from server.api.custom_tools import custom_arguments, custom_tool
 from server.api.fields import Body, Items, Strict, arguments_text
+from server.api.refusals import unknown_tool_type
 from server.errors import RequestError
 from server.logs import warn_once
 from server.request import Conversation, Tool, ToolCall
@@ -66,6 +67,7 @@ class ChatTool(Body):
     type: str = Field("function", description="`function` or `custom`. Any other is hosted, and skipped.")
     function: Function | None = None
     custom: Custom | None = None
+    parameters: Any = Field(None, validation_alias=AliasChoices("parameters", "input_schema"), description="Misplaced.")
 
 
 class NamedFunction(Body):
@@ -131,6 +133,8 @@ class ToolFields(Body):
                 tools.append(given.translate())
             elif tool.type in ("function", "custom"):
                 raise RequestError(f"tools[{index}].{tool.type}: Field required.", param=f"tools[{index}].{tool.type}")
+            elif tool.parameters is not None:
+                raise unknown_tool_type(f"tools[{index}].type")
             else:
                 warn_once(logger, "A tool is not a function, so the model is not offered it")
         return tuple(tools)

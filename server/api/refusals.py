@@ -21,6 +21,11 @@ def unsupported(param: str, advice: str) -> RequestError:
     return RequestError(f"{param} is not supported: {advice}.", param=param, code="unsupported_parameter")
 
 
+def unknown_tool_type(param: str) -> RequestError:
+    """A hosted tool is skipped. One that comes with a schema is the client's own, under a wrong type."""
+    return RequestError(f"{param}: a tool with a schema has a type that this protocol does not know.", param=param)
+
+
 def refuse(fields: Mapping[str, Any], refusals: Refusals) -> None:
     for name, refusal in refusals.items():
         if (value := fields.get(name)) and value not in refusal.harmless:

@@ -9,6 +9,7 @@ from server.api.content import Content, GivenContent, read_content, refuse_unrea
 from server.api.fields import arguments_text, stop_strings
 from server.api.messages.history import deferred_tools, managed, since_compaction, with_thought
 from server.api.messages.schema import MessagesBody, OutputConfig, ToolChoice, ToolResult, ToolUse, Turn
+from server.api.refusals import unknown_tool_type
 from server.errors import RequestError
 from server.request import Conversation, GenerationRequest, Message, OutputFormat, Tool, ToolCall
 
@@ -63,6 +64,8 @@ def _tools(body: MessagesBody) -> Iterator[Tool]:
     deferred = deferred_tools(body)
     for index, tool in enumerate(body.tools or []):
         if tool.type not in (None, "custom"):
+            if tool.input_schema is not None or tool.type == "function":
+                raise unknown_tool_type(f"tools[{index}].type")
             logger.debug("Skipped a tool that only Anthropic's models know")
         elif not tool.name:
             raise RequestError(f"tools[{index}].name: a tool needs a name.", param=f"tools[{index}].name")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from server.api.blocks import Json
 from server.api.custom_tools import custom_tool
+from server.api.refusals import unknown_tool_type
 from server.api.responses.schema import ToolDefinition
 from server.errors import RequestError
 from server.request import Tool
@@ -73,6 +74,8 @@ def _flattened(
             yield ClientTool(SEARCH, kind=SEARCH), _tool(SEARCH, definition)
             continue
         if definition.type not in ("function", "custom", "namespace"):
+            if definition.parameters is not None and definition.type != SEARCH:
+                raise unknown_tool_type("tools")
             logger.debug("Skipped a hosted tool")
             continue
         if not definition.name:

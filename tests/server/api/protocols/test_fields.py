@@ -87,6 +87,18 @@ def test_other_servers_ways_to_ask_for_a_format_are_honoured(server, fields, ans
     assert text_of(chat(server, temperature=0, **fields)).strip(" ") == answer
 
 
+@pytest.mark.parametrize(
+    ("path", "tool"),
+    [
+        (CHAT, {"type": "tool", "name": "f", "input_schema": {}}),
+        (RESPONSES, {"type": "Function", "name": "f", "parameters": {}}),
+        (MESSAGES, {"type": "function", "function": {"name": "f"}}),
+    ],
+)
+def test_a_clients_tool_under_a_wrong_type_is_not_skipped_as_a_hosted_one(server, path, tool):
+    assert "a type that" in refusal(server.http.post(path, json=BODIES[path] | {"tools": [tool]}))["message"]
+
+
 def test_many_choices_cannot_each_have_many_breakers(server):
     body = chat_body(n=17, dry_sequence_breakers=list(map(str, range(64))))
     assert refusal(server.http.post(CHAT, json=body))["code"] == "limit_exceeded"
