@@ -100,7 +100,7 @@ class Service:
         subjects = [(f"the tool {name!r}", "tools", schema) for name, schema in promises.calls.items()]
         if promises.answer is not None:
             subjects.append(("the response format", "response_format", promises.answer))
-        faults = await self._checker.schema_faults([schema for _, _, schema in subjects])
+        faults = await self._checker.schema_faults(promises.scope, [schema for _, _, schema in subjects])
         for (subject, param, _), fault in zip(subjects, faults, strict=True):
             if fault:
                 raise RequestError(f"Cannot check replies against the schema of {subject}: {fault}.", param=param)

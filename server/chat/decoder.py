@@ -3,7 +3,6 @@
 import codecs
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from server.chat.logprobs import PromptScorer, StopHold, sampled_logprob, token_logprob
 from server.chat.splitter import Part, ReplyShape, Splitter, Turning
@@ -16,13 +15,15 @@ from speculative.decoder import Logits
 
 @dataclass(frozen=True)
 class Promises:
-    """The schemas that a finished reply is checked against."""
+    """The schemas that a finished reply is checked against, as JSON."""
 
-    answer: Mapping[str, Any] | None = None
+    # Whose they are.
+    scope: str = ""
+    answer: str | None = None
     # The start of the answer, if the prompt holds it.
     prefill: str = ""
     # Of each strict tool, by its name.
-    calls: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    calls: Mapping[str, str] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return self.answer is not None or bool(self.calls)

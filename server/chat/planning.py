@@ -1,5 +1,6 @@
 """Settles how a request's reply is read and constrained."""
 
+import json
 import re
 from dataclasses import replace
 
@@ -61,10 +62,10 @@ class Planner:
             stopping=hidden & in_stops,
             as_reasoning=thoughts != "none",
             as_text=thoughts in ("none", "deepseek-legacy"),
-            promises=self._promises(request, constraints),
+            promises=self._promises(request, constraints, scope),
         )
 
-    def _promises(self, request: GenerationRequest, constraints: Constraints) -> Promises:
+    def _promises(self, request: GenerationRequest, constraints: Constraints, scope: str) -> Promises:
         tools = _callable_tools(request.input) if isinstance(request.input, Conversation) else ()
         form, grammar = request.output_format, constraints.grammar
         # Unparsed, an answer cannot be told from the calls or the thought that may stand in its text.
@@ -77,9 +78,10 @@ class Planner:
         # A prefill that the grammar refuses is only a preamble: the answer then starts afresh.
         continued = constraints.prefill and grammar and grammar.copy().accept_text(constraints.prefill)
         return Promises(
-            answer=form.schema if form else None,
+            scope=scope,
+            answer=json.dumps(form.schema, default=dict) if form and form.schema is not None else None,
             prefill=constraints.prefill if continued else "",
-            calls={tool.name: tool.parameters for tool in tools if tool.strict},
+            calls={tool.name: json.dumps(tool.parameters, default=dict) for tool in tools if tool.strict},
         )
 
     def _for_chat(

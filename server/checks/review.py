@@ -66,10 +66,12 @@ class Review:
             case CallArguments(text=text):
                 attempt.arguments.append(text)
             case CallEnd() if attempt.tool in promises.calls:
-                fault = await self._checker.reply_fault(promises.calls[attempt.tool], "".join(attempt.arguments))
+                fault = await self._checker.reply_fault(
+                    promises.scope, promises.calls[attempt.tool], "".join(attempt.arguments)
+                )
                 return fault and f"The model's call to {attempt.tool!r} does not fit its schema: {fault}"
             case Finished(reason="stop", stop_string=stop) if promises.answer is not None:
-                fault = await self._checker.reply_fault(promises.answer, attempt.decoder.answer)
+                fault = await self._checker.reply_fault(promises.scope, promises.answer, attempt.decoder.answer)
                 cut = ", and a `stop` string ended it" if stop else ""
                 return fault and f"The model's answer does not fit its schema: {fault}{cut}"
         return ""

@@ -11,7 +11,7 @@ import re
 import signal
 import sys
 from collections import Counter
-from functools import partial
+from functools import lru_cache, partial
 from itertools import product
 from typing import Any, NoReturn
 
@@ -31,6 +31,7 @@ _VALUES = {"const", "enum", "dependentRequired"}
 _COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
 _UUID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-([1-8])[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}", re.IGNORECASE)
 _LONGEST_QUOTE = 200
+_LONGEST_REMEMBERED = 2**15
 
 
 class _LoosePattern:
@@ -45,10 +46,10 @@ class _LoosePattern:
             _refuse("no match")
 
 
-def schema_fault(schema: Any) -> str:
+def schema_fault(scope: str, schema: str) -> str:
     """Why nothing can be checked against the schema, or nothing."""
     try:
-        _compile(schema)
+        _validator(scope, schema)
     except jsonschema_rs.ValidationError as error:
         return f"at {_path(error.instance_path)}, {error.message[:_LONGEST_QUOTE]}"
     except (ValueError, jsonschema_rs.ReferencingError) as error:
@@ -56,11 +57,11 @@ def schema_fault(schema: Any) -> str:
     return ""
 
 
-def reply_fault(schema: Any, text: str) -> str:
+def reply_fault(scope: str, schema: str, text: str) -> str:
     """Where the text breaks the schema and how, or nothing. It quotes no value."""
     try:
         value = json.loads(text, object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite)
-        _compile(schema).validate(value)
+        _validator(scope, schema).validate(value)
     except jsonschema_rs.ValidationError as error:
         return f"{_path(error.instance_path)} breaks `{_keyword(error)}`"
     except json.JSONDecodeError:
@@ -68,6 +69,15 @@ def reply_fault(schema: Any, text: str) -> str:
     except (ValueError, RecursionError) as error:
         return str(error)[:_LONGEST_QUOTE]
     return ""
+
+
+def _validator(scope: str, schema: str) -> jsonschema_rs.Validator:
+    return _remembered(scope, schema) if len(schema) <= _LONGEST_REMEMBERED else _compile(json.loads(schema))
+
+
+@lru_cache(maxsize=64)
+def _remembered(scope: str, schema: str) -> jsonschema_rs.Validator:
+    return _compile(json.loads(schema))
 
 
 def _compile(schema: Any) -> jsonschema_rs.Validator:
@@ -149,9 +159,9 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     print(flush=True)
     for line in sys.stdin:
-        seconds, schemas, text = json.loads(line)
+        seconds, scope, schemas, text = json.loads(line)
         faulthandler.dump_traceback_later(seconds, exit=True)
-        faults = [schema_fault(schema) if text is None else reply_fault(schema, text) for schema in schemas]
+        faults = [schema_fault(scope, each) if text is None else reply_fault(scope, each, text) for each in schemas]
         faulthandler.cancel_dump_traceback_later()
         print(json.dumps(faults), flush=True)
 

@@ -32,10 +32,12 @@ def complement(characters: Characters) -> Characters:
     return _common(zip(lows, highs, strict=True), EVERY)
 
 
+@lru_cache(maxsize=4096)
 def one(character: str) -> Characters:
     return union([(ord(character), ord(character))])
 
 
+@lru_cache(maxsize=4096)
 def raw(characters: Characters) -> str:
     if len(characters) == 1 and characters[0][0] == characters[0][1]:
         return _code(characters[0][0])

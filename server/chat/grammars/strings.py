@@ -13,7 +13,7 @@ from server.chat.markers import valid_text
 from speculative.grammar import find_fault
 
 # While it counts raw characters, llguidance must work out a new mask for each token, at milliseconds each.
-_MAX_COUNTED = {raw: 256, in_json: 2**20}
+_MAX_COUNTED: dict[Spelling, int] = {raw: 256, in_json: 2**20}
 
 
 def spelled(text: str, spell: Spelling) -> str:
