@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from server.api.content import keep_thoughts, referenced_tools
-from server.api.messages.schema import ContextManagement, MessagesBody, ToolResult, ToolUse, Turn
+from server.api.messages.schema import ContextManagement, MessagesBody, ToolResult, ToolUse, Trigger, Turn
 from server.api.refusals import unsupported
 from server.request import Message
 
@@ -48,12 +48,18 @@ def since_compaction(turns: Sequence[Turn]) -> list[Turn]:
     return kept
 
 
+def check_edits(management: ContextManagement | None, context: int) -> None:
+    """An edit that waits for more tokens than the context holds can never act."""
+    for edit in (management and management.edits) or ():
+        trigger = edit.trigger or Trigger()
+        if not edit.type.startswith("clear_thinking") and (trigger.type != "input_tokens" or trigger.value < context):
+            raise unsupported("context_management", "only thinking can be cleared, so shorten the history yourself")
+
+
 def managed(messages: Sequence[Message], management: ContextManagement | None) -> Sequence[Message]:
     for edit in (management and management.edits) or ():
-        if not edit.type.startswith("clear_thinking"):
-            raise unsupported("context_management", "only thinking can be cleared, so shorten the history yourself")
         keep = 1 if edit.keep is None else None if isinstance(edit.keep, str) else edit.keep.value
-        if keep:
+        if keep and edit.type.startswith("clear_thinking"):
             # A last user's message opens a turn in which nothing has been thought yet.
             messages = keep_thoughts(messages, keep + any(last.role == "user" for last in messages[-1:]))
     return messages

@@ -4,6 +4,7 @@ from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
 
 from server.api.exchange import EventStream, collect, get_service, owner, read_body, request_id
+from server.api.messages.history import check_edits
 from server.api.messages.reply import MessageWriter
 from server.api.messages.schema import MessagesBody
 from server.api.messages.translate import translate
@@ -17,6 +18,7 @@ async def create_message(http: Request) -> Response:
     """Anthropic's Messages protocol."""
     service = get_service(http)
     body = await read_body(http, MessagesBody)
+    check_edits(body.context_management, service.context_limit)
     generation = await service.start(translate(body, request_id(http), owner(http)))
     writer = MessageWriter(service.model_name, body, generation.prompt_tokens, service.context_limit)
     if body.stream:

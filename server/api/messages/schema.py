@@ -62,11 +62,18 @@ class Thinking(Body):
 
 
 class KeptTurns(Body):
-    value: int | None = Field(None, ge=1)
+    value: int | None = Field(None, ge=0)
+
+
+class Trigger(Body):
+    type: str = "input_tokens"
+    # The lowest of the edits' defaults.
+    value: int = 100_000
 
 
 class ContextEdit(Body):
-    type: str = Field(description="Only `clear_thinking_*` is supported.")
+    type: str = Field(description="Any but `clear_thinking_*` is refused, if a prompt could be long enough for it.")
+    trigger: Trigger | None = None
     keep: Literal["all"] | KeptTurns | None = None
 
 

@@ -29,6 +29,10 @@ def assistant(*blocks):
     return {"role": "assistant", "content": list(blocks)}
 
 
+def compaction_at(tokens):
+    return {"edits": [{"type": "compact_20260112", "trigger": {"type": "input_tokens", "value": tokens}}]}
+
+
 def prompt_of(server, path, **body):
     ok(server.http.post(path, json=body))
     return server.prompts[-1]
@@ -60,7 +64,7 @@ def test_each_field_of_the_sdks_is_read_or_refused_or_changes_nothing(params, bo
         (TEXT, "best_of", 3, 1),
         (RESPONSES, "grammar", 'root ::= "a"', None),
         (MESSAGES, "n", 2, 1),
-        (MESSAGES, "context_management", {"edits": [{"type": "compact_20260112"}]}, {"edits": []}),
+        (MESSAGES, "context_management", compaction_at(4000), compaction_at(5000)),
         (CHAT, "dry_sequence_breakers", list(map(str, range(65))), ["a"] * 65),
     ],
 )
