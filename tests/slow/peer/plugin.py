@@ -51,6 +51,9 @@ def start(command, *, stdout, env, **_):
         flags[at] = str(4 * int(flags[at]))
     if llama_server := os.environ.get("LLAMA_SERVER"):
         return subprocess.Popen([llama_server, *flags], stdout=stdout, stderr=stdout, env=env)
+    if "--spec-type" in flags:
+        # These cases count drafts. By default those depend on timings, and a draft model this large never pays.
+        flags += ["--spec-policy", "fixed"]
     return Forked(flags, env, os.devnull if stdout is sys.stdout else stdout.name)
 
 
