@@ -60,6 +60,11 @@ class ModelDrafter(Drafter):
     def in_step(self, seq: int, length: int) -> bool:
         """Whether its memory stands where the target's does."""
 
+    def rejoin(self, sequence: Sequence) -> None:
+        """It has lost its place. Stand where the target does, from the tokens alone."""
+        self.trim(sequence.id, 0)
+        self.trim(sequence.id, sequence.evaluated)
+
     def resumes(self, seq: int, length: int) -> bool:
         """Whether it can go on from `length` with no overlap."""
         return True

@@ -74,6 +74,14 @@ class MtpDrafter(ModelDrafter):
         complete = self._head.shares_cache or self._head.length(seq) + len(self._waiting[seq]) == self._entries(seq)
         return complete and self._lengths[seq] == length
 
+    def rejoin(self, sequence: Sequence) -> None:
+        # The target's rows are gone, and to evaluate the tokens again would cost more than drafts could win back.
+        seq, blank = sequence.id, self._first_row[0]
+        self.trim(seq, 0)
+        self._lengths[seq] = sequence.evaluated
+        if not self._head.shares_cache:
+            self._waiting[seq] = [(token, blank) for token in sequence.tokens[: sequence.evaluated]]
+
     def resumes(self, seq: int, length: int) -> bool:
         return self._lengths[seq] == length and self._carried[seq] is not None
 
