@@ -97,11 +97,13 @@ class SamplingParams:
     mirostat_eta: float = 0.1
     # Minus infinity bans a token.
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    # None or -1 is a random one.
+    # None is a random one. So are -1 and 4294967295, as in llama.cpp, and they become None.
     seed: int | None = None
     ignore_eos: bool = False
 
     def __post_init__(self) -> None:
+        if self.seed in (-1, 2**32 - 1):
+            object.__setattr__(self, "seed", None)
         for name, (low, high) in _RANGES.items():
             if not low <= getattr(self, name) <= high:
                 raise InputError(f"{name} must be between {low:g} and {high:g}, not {getattr(self, name)}.")

@@ -10,7 +10,6 @@ from contextlib import suppress
 from typing import Any
 from unittest.mock import patch
 
-import psutil
 import ray
 from ray import serve
 
@@ -18,6 +17,7 @@ from server.cli.errors import CommandError
 from server.cluster.application import deployments
 from server.cluster.ingress import RAY_ERRORS
 from server.settings import ServerSettings
+from speculative.fit.machine import usable_cores
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def run(settings: ServerSettings, host: str, replicas: int, address: str | None,
     """Leaves a Ray that it joined as it found it, less the application. Raises CommandError."""
     placement: dict[str, Any] = {"ray_actor_options": {"num_cpus": 0, "num_gpus": gpus}}
     if address is None:
-        settings = share_cores(settings, replicas, psutil.cpu_count(logical=False) or 1)
+        settings = share_cores(settings, replicas, usable_cores())
         _start_local_ray()
     else:
         if settings.threads > 0:

@@ -66,11 +66,14 @@ def host_memory(platform: str = sys.platform, root: Path = Path("/")) -> tuple[i
     free, limit = memory.available, memory.total + psutil.swap_memory().total
     for group in _control_groups(root, "memory") if platform == "linux" else ():
         most = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
-        if most.isdigit():
-            # The rest of a group's usage is file cache, which gives way.
+        # Above `memory.high` a process is not killed, but it is slowed to a crawl.
+        if bounds := [int(text) for text in (most, _read(group / "memory.high")) if text.isdigit()]:
+            # The rest of a group's usage is file cache, which gives way. Shared memory counts as that, and does not.
             counts = dict(line.partition(" ")[::2] for line in _read(group / "memory.stat").splitlines())
-            used = int(counts.get("anon") or counts.get("total_rss") or 0)
-            free, limit = min(free, max(0, int(most) - used)), min(limit, int(most))
+            names = ("anon", "shmem") if "anon" in counts else ("total_rss", "total_shmem")
+            free = min(free, max(0, min(bounds) - sum(int(counts.get(name) or 0) for name in names)))
+        if most.isdigit():
+            limit = min(limit, int(most))
     return free, limit
 
 

@@ -56,7 +56,7 @@ class SamplerChain:
 
 
 def _samplers(vocabulary: Vocabulary, p: SamplingParams) -> Iterator[Any]:
-    seed = _RANDOM_SEED if p.seed in (None, -1) else (p.seed or 0) % _RANDOM_SEED
+    seed = _RANDOM_SEED if p.seed is None else p.seed % _RANDOM_SEED
     keep = min(max(p.min_keep, 1), vocabulary.size)
     makers: dict[str, Callable[[], Any]] = {
         "penalties": lambda: llama_cpp.llama_sampler_init_penalties(

@@ -20,8 +20,11 @@ class Account:
 
     @property
     def seconds(self) -> float:
-        """The usual cost of a unit of its work. A lower median, because first calls are slow."""
-        return sorted(self._timings)[(len(self._timings) - 1) // 2] if self._timings else 0.0
+        """The usual cost of a unit of its work. A lower median, because first calls are slow.
+
+        One timing alone may be a stall, and were it believed, the drafter would not be asked for a second.
+        """
+        return sorted(self._timings)[(len(self._timings) - 1) // 2] if len(self._timings) > 1 else 0.0
 
     def timed(self, seconds: float) -> None:
         self._timings.append(seconds)

@@ -71,6 +71,25 @@ def test_two_threads_of_one_core_count_once_under_affinity(write, monkeypatch):
             8,
         ),
         ({"proc/self/cgroup": "3:memory:/x", "sys/fs/cgroup/memory/x/memory.limit_in_bytes": 4 * GIB}, 4, 4),
+        (
+            {
+                "proc/self/cgroup": "0::/a",
+                "sys/fs/cgroup/a/memory.max": "max",
+                "sys/fs/cgroup/a/memory.high": 8 * GIB,
+                "sys/fs/cgroup/a/memory.stat": f"anon {GIB}\nfile {6 * GIB}\nshmem {2 * GIB}",
+            },
+            5,
+            36,
+        ),
+        (
+            {
+                "proc/self/cgroup": "3:memory:/",
+                "sys/fs/cgroup/memory/memory.limit_in_bytes": 4 * GIB,
+                "sys/fs/cgroup/memory/memory.stat": f"shmem 0\ntotal_rss {GIB}\ntotal_shmem {2 * GIB}",
+            },
+            1,
+            4,
+        ),
     ],
 )
 def test_a_containers_memory_limit_binds(write, files, free, limit):

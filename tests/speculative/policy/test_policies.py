@@ -167,3 +167,20 @@ def test_a_step_keeps_to_its_rows(policy):
     simulation.engine.step([Work(sequence, 3) for sequence in simulation.sequences])
     assert max(map(sum, simulation.machine.passes)) == 20
     assert simulation.machine.passes[-1] == [3, 3, 3, 3]
+
+
+@pytest.mark.parametrize("call", [1, 2, 20])
+@pytest.mark.parametrize("make", [lambda: Guesser(0.85), lambda: ModelGuesser(0.85, cost=0.1)], ids=["text", "model"])
+def test_one_stalled_draft_does_not_price_its_drafter_out(make, call):
+    drafter, stall = make(), 1000 * PASS
+    propose = drafter.propose
+
+    def stalling(sequence, limit):
+        drafter.machine.seconds += stall * (drafter.asked + 1 == call)
+        return propose(sequence, limit)
+
+    drafter.propose = stalling
+    stalled, steady = Simulation("flat", drafter), Simulation("flat", make())
+    stalled.run(300)
+    steady.run(300)
+    assert stalled.machine.seconds - stall < 1.05 * steady.machine.seconds
