@@ -1,13 +1,14 @@
 """Runs the drafters and the policy for the engine, so that a failure in them costs only speed."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from speculative.decoder import Logits
 from speculative.drafters.base import Drafter, Guess, ModelDrafter
 from speculative.memory import Memory
 from speculative.passes import Lane
-from speculative.policy.base import Draft, Opening, Policy, Round
+from speculative.policy.base import Draft, Opening, PassShape, Policy, Round
 from speculative.rollback import free_undo
 from speculative.sequence import Sequence
 from speculative.target import Traits
@@ -37,7 +38,8 @@ class Drafting:
     def end(self, sequence: Sequence) -> None:
         self._tell(sequence, lambda drafter: drafter.end(sequence))
         del self._active[sequence.id]
-        self._policy.forget(sequence)
+        with self._policy_contained():
+            self._policy.forget(sequence)
 
     def plan(self, work: list[Work]) -> list[Lane]:
         """A lane for each item: its backlog, and the policy's draft where it can take one."""
@@ -46,6 +48,10 @@ class Drafting:
         spare_rows = max(0, min(self._traits.n_outputs, self._traits.n_batch) - len(work))
         drafts = self._choose(Round(openings, spare_rows, sum(known.values()) - len(openings), self._propose))
         return [Lane(sequence, rows, drafts.get(sequence, Draft())) for sequence, rows in known.items()]
+
+    def passed(self, shape: PassShape, seconds: float) -> None:
+        with self._policy_contained():
+            self._policy.passed(shape, seconds)
 
     def settle(self, lane: Lane, verdict: Verdict, logits: Logits) -> None:
         """Count what a draft came to, and let the drafter and the policy learn from it."""
@@ -60,7 +66,8 @@ class Drafting:
                 sequence, lambda drafter: drafter.verified(sequence, len(draft.tokens), verdict.accepted), draft.source
             )
         if verdict.tokens and self._active[sequence.id]:
-            self._policy.emitted(sequence, draft, verdict.tokens, logits[: len(verdict.tokens)])
+            with self._policy_contained():
+                self._policy.emitted(sequence, draft, verdict.tokens, logits[: len(verdict.tokens)])
 
     def _opening(self, work: Work) -> Opening | None:
         sequence, traits = work.sequence, self._traits
@@ -76,16 +83,14 @@ class Drafting:
     def _choose(self, round: Round) -> dict[Sequence, Draft]:
         if not round.openings:
             return {}
-        try:
+        with self._policy_contained():
             chosen = zip(round.openings, self._policy.choose(round), strict=True)
             return {each.sequence: Draft(draft.source, draft.tokens[: each.limit]) for each, draft in chosen}
-        except Exception:
-            log.exception("Drafts are off for %d running requests", len(round.openings))
-            self._totals.drafter_faults["policy"] += 1
-            self._active.update({each.sequence.id: [] for each in round.openings})
-            return {}
+        return {}
 
     def _propose(self, drafter: Drafter, sequence: Sequence, limit: int) -> list[Guess]:
+        if drafter not in self._active[sequence.id]:
+            return []
         try:
             guesses = drafter.propose(sequence, limit)[:limit]
             if not all(0 <= guess.token < self._traits.n_vocab for guess in guesses):
@@ -93,9 +98,14 @@ class Drafting:
         except Exception as error:
             self._fail(drafter, sequence, error)
             return []
-        if guesses and sequence.decoder:
-            return guesses[: sequence.decoder.allowed([guess.token for guess in guesses])]
-        return guesses
+        try:
+            if guesses and sequence.decoder:
+                return guesses[: sequence.decoder.allowed([guess.token for guess in guesses])]
+        except Exception:
+            log.exception("Drafts are off for this request: its decoder cannot check them")
+            self._totals.drafter_faults["decoder"] += 1
+            self._active[sequence.id] = []
+        return []
 
     def _tell(self, sequence: Sequence, call: Callable[[Drafter], None], name: str | None = None) -> None:
         for drafter in self._active[sequence.id]:
@@ -107,8 +117,18 @@ class Drafting:
 
     def _fail(self, drafter: Drafter, sequence: Sequence, error: Exception) -> None:
         self._active[sequence.id] = [other for other in self._active[sequence.id] if other is not drafter]
-        if isinstance(drafter, ModelDrafter):
-            self._memory.drop(drafter, sequence, error)
-        else:
+        # A model drafter that has kept its place goes on following the target, for the next request.
+        if not isinstance(drafter, ModelDrafter) or drafter in self._memory.following(sequence):
             log.warning("%s is off for this request: %r", drafter.name, error)
             self._totals.drafter_faults[drafter.name] += 1
+
+    @contextmanager
+    def _policy_contained(self) -> Iterator[None]:
+        """The policy serves every request, so its fault costs only this step's drafts."""
+        try:
+            yield
+        except Exception:
+            self._totals.drafter_faults["policy"] += 1
+            # It may fail at every step.
+            if (faults := self._totals.drafter_faults["policy"]).bit_count() == 1:
+                log.exception("The policy that chooses drafts has failed (fault %d)", faults)

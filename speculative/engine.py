@@ -1,9 +1,12 @@
 """The library's front door: the only way to change model memory."""
 
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from collections.abc import Sequence as Tokens
-from typing import TYPE_CHECKING, Any
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from speculative.decoder import Decoder, Scorer
 from speculative.drafters.base import Drafter, ModelDrafter
@@ -14,7 +17,7 @@ from speculative.memory import Memory
 from speculative.policy.base import Clock, Policy
 from speculative.prefix import common_prefix
 from speculative.sampling_params import SamplingParams
-from speculative.sequence import Checkpoint, DraftCounts, DraftHints, Sequence, Snapshot
+from speculative.sequence import Checkpoint, DraftCounts, DraftHints, Sequence, Snapshot, token_ids
 from speculative.step import Stepper
 from speculative.target import Span, Target
 from speculative.work import Outcome, Totals, Work
@@ -25,11 +28,34 @@ if TYPE_CHECKING:
 
 _NO_HINTS = DraftHints()
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def _exclusive(
+    method: Callable[Concatenate["Engine", Arguments], Result],
+) -> Callable[Concatenate["Engine", Arguments], Result]:
+    """Two calls at once, or one after `close`, would abort the process."""
+
+    @wraps(method)
+    def call(engine: "Engine", /, *arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
+        if not engine._lock.acquire(blocking=False):
+            raise InputError("The engine is in use: it takes one call at a time, and none from a decoder.")
+        try:
+            if engine._closed:
+                raise InputError("The engine is closed.")
+            return method(engine, *arguments, **named)
+        finally:
+            engine._lock.release()
+
+    return call
+
 
 class Engine:
     """Closes the gap between the known and the evaluated tokens of its sequences, one step at a time.
 
-    One thread owns it. Others may read its attributes and call `prices` and `ledger`.
+    It takes one call at a time, and raises InputError for a second. Any thread may read its attributes and call
+    `prices`, `ledger` and `set_aside`.
     """
 
     def __init__(
@@ -44,6 +70,7 @@ class Engine:
         identity: Mapping[str, str] | None = None,
         description: Mapping[str, Any] | None = None,
         check_weights: Callable[[], None] = lambda: None,
+        on_close: Callable[[], None] = lambda: None,
     ) -> None:
         self.traits = target.traits
         self.vocabulary = vocabulary
@@ -58,11 +85,15 @@ class Engine:
         self._policy = policy
         self._clock = clock
         self._check_weights = check_weights
+        self._on_close = on_close
+        self._lock = threading.Lock()
+        self._closed = False
         self._model_drafters = [drafter for drafter in drafters if isinstance(drafter, ModelDrafter)]
         self._memory = Memory(target, self._model_drafters, self.totals.drafter_faults)
         self._drafting = Drafting(drafters, policy, self._memory, self.traits, self.totals)
-        self._stepper = Stepper(target, self._memory, self._drafting, policy, self.totals, clock)
+        self._stepper = Stepper(target, self._memory, self._drafting, self.totals, clock)
         self._sequences: dict[int, Sequence] = {}
+        self._aside: deque[Sequence] = deque()
         if drafters:
             policy.calibrate(self._time_pass)
 
@@ -76,9 +107,9 @@ class Engine:
         return load_engine(settings or EngineSettings())
 
     def close(self) -> None:
-        for drafter in self._model_drafters:
-            drafter.close()
-        self._target.close()
+        """Frees the contexts and the weights. Harmless if it is closed already."""
+        if not self._closed:
+            self._close()
 
     def __enter__(self) -> "Engine":
         return self
@@ -98,20 +129,34 @@ class Engine:
         """Seconds for a pass by its rows, as the policy now believes."""
         return self._policy.prices()
 
+    @_exclusive
     def open(self) -> Sequence:
-        for free in range(self.traits.n_seq):
-            if free not in self._sequences:
-                return self._sequences.setdefault(free, Sequence(free))
-        raise InputError(f"All {self.traits.n_seq} sequences are open: release one, or raise `parallel`.")
+        return self._open()
 
+    @_exclusive
     def release(self, sequence: Sequence) -> None:
-        self.clear(sequence)
-        del self._sequences[sequence.id]
+        self._release(sequence)
 
+    def set_aside(self, sequence: Sequence) -> None:
+        """Release it, but leave its memory for `reopen` until a call needs a sequence or cells.
+
+        It touches nothing now, so a finaliser may call it: on any thread, during a step, or after `close`.
+        """
+        self._aside.append(sequence)
+
+    @_exclusive
+    def reopen(self, scope: str = "") -> Sequence:
+        """The last sequence that was set aside, with its memory, if it is of this scope. Else an empty one."""
+        if self._aside and self._aside[-1].hints.scope == scope:
+            return self._aside.pop()
+        return self._open()
+
+    @_exclusive
     def reusable(self, held: Sequence | Snapshot, prompt: Tokens[int]) -> int:
         """How much of the prompt `begin` would not evaluate. The last token always is, for its logits."""
         return self._memory.reachable(held, _shared_length(held, prompt))
 
+    @_exclusive
     def begin(
         self,
         sequence: Sequence,
@@ -124,16 +169,19 @@ class Engine:
 
         Memory keeps no logits, so the rows that a `scorer` needs are evaluated again.
         """
+        prompt = token_ids(prompt)
         self._check_prompt(prompt)
-        self.end(sequence)
+        self._end(sequence)
         shared, needed = _shared_length(sequence, prompt), scorer.position() if scorer else None
         self._memory.rewind(sequence, shared if needed is None else min(shared, needed))
-        sequence.tokens, sequence.prompt_length = list(prompt), len(prompt)
+        sequence.tokens, sequence.prompt_length = prompt, len(prompt)
         sequence.decoder, sequence.hints, sequence.counts = decoder, hints, DraftCounts()
         sequence.scorer = scorer
+        self._memory.rejoin(sequence)
         self._drafting.begin(sequence)
         return sequence.evaluated
 
+    @_exclusive
     def step(self, work: list[Work]) -> list[Outcome]:
         """One outcome for each item, in order. Raises ModelChangedError."""
         for item in work:
@@ -141,26 +189,26 @@ class Engine:
                 raise InputError("Work needs a sequence that has begun, and at least one row.")
         if len({item.sequence for item in work}) < len(work):
             raise InputError("A sequence can be in a step only once.")
+        self._release_aside()
         # Before, since reading a mapped file that was cut short kills the process; and after, for a write meanwhile.
         self._check_weights()
         outcomes = {outcome.sequence: outcome for outcome in self._stepper.step(work)}
         self._check_weights()
         for sequence, outcome in outcomes.items():
             if outcome.finish or outcome.error:
-                self.end(sequence)
+                self._end(sequence)
         return [outcomes[item.sequence] for item in work]
 
+    @_exclusive
     def end(self, sequence: Sequence) -> None:
         """Stop its request, if it has one. What was evaluated stays, for the next `begin` to reuse."""
-        if self._own(sequence).decoder is not None:
-            self._drafting.end(sequence)
-            sequence.decoder = sequence.scorer = None
+        self._end(sequence)
 
+    @_exclusive
     def clear(self, sequence: Sequence) -> None:
-        self.end(sequence)
-        self._memory.clear(sequence)
-        sequence.tokens, sequence.prompt_length = [], 0
+        self._clear(sequence)
 
+    @_exclusive
     def checkpoint(self, sequence: Sequence) -> Checkpoint | None:
         """Let a later `begin` come back to `sequence.evaluated`. None where that needs no checkpoint."""
         if not self.traits.needs_checkpoints or not self._own(sequence).evaluated:
@@ -169,26 +217,64 @@ class Engine:
             sequence.checkpoints.append(self._memory.checkpoint(sequence))
         return sequence.checkpoints[-1]
 
+    @_exclusive
     def save(self, sequence: Sequence) -> Snapshot:
         return self._memory.save(self._own(sequence))
 
+    @_exclusive
     def restore(self, sequence: Sequence, snapshot: Snapshot) -> bool:
         """False, with the sequence empty, if the state is refused or there is no room for it."""
-        self.clear(sequence)
+        self._release_aside()
+        self._clear(sequence)
         if snapshot.tokens and not self._memory.restore(sequence, snapshot):
             return False
         sequence.tokens = list(snapshot.tokens)
         return True
 
+    @_exclusive
     def fork(self, source: Sequence, destination: Sequence) -> bool:
         """Give `destination` what `source` has evaluated. False, with it empty, if there is no room."""
         if self._own(source) is destination:
             raise InputError("A sequence cannot be forked onto itself.")
-        self.clear(destination)
+        self._release_aside()
+        self._clear(destination)
         if source.evaluated and not self._memory.fork(source, destination):
             return False
         destination.tokens = source.tokens[: source.evaluated]
         return True
+
+    @_exclusive
+    def _close(self) -> None:
+        self._closed = True
+        for drafter in self._model_drafters:
+            drafter.close()
+        self._target.close()
+        self._on_close()
+
+    def _open(self) -> Sequence:
+        self._release_aside()
+        for free in range(self.traits.n_seq):
+            if free not in self._sequences:
+                return self._sequences.setdefault(free, Sequence(free))
+        raise InputError(f"All {self.traits.n_seq} sequences are open: release one, or raise `parallel`.")
+
+    def _release(self, sequence: Sequence) -> None:
+        self._clear(sequence)
+        del self._sequences[sequence.id]
+
+    def _release_aside(self) -> None:
+        while self._aside:
+            self._release(self._aside.pop())
+
+    def _end(self, sequence: Sequence) -> None:
+        if self._own(sequence).decoder is not None:
+            self._drafting.end(sequence)
+            sequence.decoder = sequence.scorer = None
+
+    def _clear(self, sequence: Sequence) -> None:
+        self._end(sequence)
+        self._memory.clear(sequence)
+        sequence.tokens, sequence.prompt_length = [], 0
 
     def _own(self, sequence: Sequence) -> Sequence:
         if self._sequences.get(sequence.id) is not sequence:

@@ -31,7 +31,7 @@ from speculative.policy.calibration import budget_for
 from speculative.policy.selection import make_policy
 from speculative.sampling_params import recommended_sampling
 from speculative.settings import EngineSettings
-from speculative.target import Span
+from speculative.target import Span, Traits
 
 log = logging.getLogger(__name__)
 
@@ -102,6 +102,7 @@ def _build(plan: Plan) -> Engine:
         target = make_context(model, None, draft=False)
         with_models = model_drafters(settings, target, make_context, draft=draft, head=head)
         drafters = [*text_drafters(settings, vocabulary), *with_models]
+        _warn_of_cut_drafts(settings, target.traits)
         _warm_up(target)
         engine = Engine(
             target,
@@ -113,6 +114,7 @@ def _build(plan: Plan) -> Engine:
             sampling=sampling,
             identity=identity_of(plan, files, draft_files, (drafter.name for drafter in with_models)),
             check_weights=check_weights,
+            on_close=vocabulary.let_go,
             description=_describe(plan, drafters),
         )
         on_failure.pop_all()
@@ -131,6 +133,14 @@ def _describe(plan: Plan, drafters: list[Drafter]) -> dict[str, Any]:
         **plan.settings.model_dump(mode="json", include=set(SpeculationSettings.model_fields)),
     }
     return description
+
+
+def _warn_of_cut_drafts(settings: EngineSettings, traits: Traits) -> None:
+    longest = min(traits.n_outputs, traits.n_batch) - 1
+    for name in sorted(settings.model_fields_set & set(SpeculationSettings.model_fields)):
+        if name.endswith(("_n_max", "_size_m")) and (asked := getattr(settings, name)) > longest:
+            flag = "--" + name.replace("_", "-")
+            log.warning("%s is %d, but drafts end at %d tokens: a pass can check no more.", flag, asked, longest)
 
 
 def _warm_up(target: Context) -> None:

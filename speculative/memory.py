@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from speculative.drafters.base import ModelDrafter
 from speculative.ledger import Ledger, Shares, after_fork, after_trim
@@ -25,7 +25,7 @@ class Memory:
         # Drafters' caches are no larger than the target's, so they could not hold copies of what it shares.
         self._forks_share = self._traits.shares_cells and not drafters
         self._shares: Shares = {}
-        # A drafter that lost its place stays off for a sequence until that starts from nothing.
+        # A drafter that lost its place stays off for a sequence until the next request begins in it.
         self._following = [list(drafters) for _ in range(self._traits.n_seq)]
 
     def ledger(self, sequences: list[Sequence]) -> Ledger:
@@ -36,14 +36,18 @@ class Memory:
     def following(self, sequence: Sequence) -> list[ModelDrafter]:
         """The drafters that stand where the target does."""
         for drafter in self._following[sequence.id]:
-            if not drafter.in_step(sequence.id, sequence.evaluated):
-                self.drop(drafter, sequence, "its position is not the target's")
+            with self._contained(drafter, sequence):
+                if not drafter.in_step(sequence.id, sequence.evaluated):
+                    self._drop(drafter, sequence, "its position is not the target's")
         return self._following[sequence.id]
 
-    def drop(self, drafter: ModelDrafter, sequence: Sequence, reason: object) -> None:
-        log.warning("%s is off for sequence %d: %s", drafter.name, sequence.id, reason)
-        self._faults[drafter.name] += 1
-        self._leave_behind(drafter, sequence)
+    def rejoin(self, sequence: Sequence) -> None:
+        """Bring back the drafters that an earlier request lost, or that a restored state did not have."""
+        lost = [drafter for drafter in self._drafters if drafter not in self._following[sequence.id]]
+        self._following[sequence.id] = list(self._drafters)
+        for drafter in lost:
+            with self._contained(drafter, sequence):
+                drafter.rejoin(sequence)
 
     def advance(self, sequence: Sequence, rows: int, hidden: Hidden | None) -> None:
         """The target has evaluated and kept the next `rows` known tokens."""
@@ -84,9 +88,10 @@ class Memory:
     def clear(self, sequence: Sequence) -> None:
         self._target.trim(sequence.id, 0)
         self._stand_at(sequence, 0)
-        for drafter in self._drafters:
-            drafter.trim(sequence.id, 0)
         self._following[sequence.id] = list(self._drafters)
+        for drafter in self._drafters:
+            with self._contained(drafter, sequence):
+                drafter.trim(sequence.id, 0)
 
     def checkpoint(self, sequence: Sequence) -> Checkpoint:
         state = self._target.save(sequence.id, partial=True)
@@ -173,12 +178,19 @@ class Memory:
                 if drafter.name not in states:
                     self._leave_behind(drafter, sequence)
                 elif not drafter.load(sequence.id, sequence.evaluated, states[drafter.name], partial=partial):
-                    self.drop(drafter, sequence, "it refused its saved state")
+                    self._drop(drafter, sequence, "it refused its saved state")
+
+    def _drop(self, drafter: ModelDrafter, sequence: Sequence, reason: object) -> None:
+        log.warning("%s is off for the request in sequence %d: %s", drafter.name, sequence.id, reason)
+        self._faults[drafter.name] += 1
+        self._leave_behind(drafter, sequence)
 
     def _leave_behind(self, drafter: ModelDrafter, sequence: Sequence) -> None:
         # A new list, since callers are looping over the old one.
         self._following[sequence.id] = [other for other in self._following[sequence.id] if other is not drafter]
-        drafter.trim(sequence.id, 0)
+        # Its fault has been counted, and `rejoin` starts it afresh.
+        with suppress(Exception):
+            drafter.trim(sequence.id, 0)
 
     @contextmanager
     def _cleared_on_failure(self, sequence: Sequence) -> Iterator[None]:
@@ -193,7 +205,7 @@ class Memory:
         try:
             yield
         except Exception as error:
-            self.drop(drafter, sequence, error)
+            self._drop(drafter, sequence, error)
 
 
 def _latest(held: Sequence | Snapshot, length: int) -> Checkpoint | None:

@@ -1,12 +1,23 @@
 """What the engine knows about one sequence, and the saved forms of that."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from operator import index
 
 from speculative.decoder import Decoder, Scorer
+from speculative.errors import InputError
 
 Blob = bytes | bytearray | memoryview
+
+
+def token_ids(prompt: Iterable[int]) -> list[int]:
+    try:
+        return list(map(index, prompt))
+    except TypeError:
+        raise InputError(
+            "The prompt must be token ids. Messages need a chat template first, which gives text."
+        ) from None
 
 
 @dataclass(frozen=True)

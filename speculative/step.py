@@ -8,7 +8,7 @@ from speculative.drafting import Drafting
 from speculative.errors import EvaluationError, MemoryFullError
 from speculative.memory import Memory
 from speculative.passes import Lane, into_passes
-from speculative.policy.base import Clock, Draft, PassShape, Policy
+from speculative.policy.base import Clock, Draft, PassShape
 from speculative.rollback import Rollback, choose_rollback
 from speculative.sequence import Blob, Sequence
 from speculative.target import Rows, Target
@@ -21,7 +21,6 @@ class Stepper:
     target: Target
     memory: Memory
     drafting: Drafting
-    policy: Policy
     totals: Totals
     clock: Clock
 
@@ -43,22 +42,37 @@ class Stepper:
         """One pass, rolled back before the next: llama.cpp keeps its snapshots and windows no longer."""
         try:
             states_before = [self._state_before(lane) for lane in lanes]
+        except (MemoryError, EvaluationError):
+            # Only a draft needs that copy.
+            return list(self._run_all([replace(lane, draft=Draft()) for lane in lanes]))
+        try:
             results = self._evaluate(lanes)
         except MemoryFullError:
-            return self._run_smaller(lanes)
-        except EvaluationError as error:
-            for lane in lanes:
-                self.memory.clear(lane.sequence)
-            return [Outcome(lane.sequence, error=error) for lane in lanes]
-        return [self._settle(*each) for each in zip(lanes, results, states_before, strict=True)]
+            return self._run_smaller(lanes) or [Outcome(lanes[0].sequence, starved=True)]
+        except (MemoryError, EvaluationError) as error:
+            untouched = isinstance(error, MemoryError) and all(map(self._stands_still, lanes))
+            return (untouched and self._run_smaller(lanes)) or [self._failed(lane, error) for lane in lanes]
+        outcomes = []
+        for lane, rows, state_before in zip(lanes, results, states_before, strict=True):
+            try:
+                outcomes.append(self._settle(lane, rows, state_before))
+            except (MemoryError, EvaluationError) as error:
+                outcomes.append(self._failed(lane, error))
+        return outcomes
 
     def _run_smaller(self, lanes: list[Lane]) -> list[Outcome]:
-        """Shorten the drafts, then let each sequence try alone."""
+        """Shorten the drafts, then let each sequence try alone. Empty if the pass cannot be smaller."""
         if any(lane.draft.tokens for lane in lanes):
             return list(self._run_all([replace(lane, draft=_halved(lane.draft)) for lane in lanes]))
-        if len(lanes) > 1:
-            return [outcome for lane in lanes for outcome in self._run([lane])]
-        return [Outcome(lanes[0].sequence, starved=True)]
+        return [outcome for lane in lanes for outcome in self._run([lane])] if len(lanes) > 1 else []
+
+    def _stands_still(self, lane: Lane) -> bool:
+        return self.target.length(lane.sequence.id) == lane.sequence.evaluated
+
+    def _failed(self, lane: Lane, error: Exception) -> Outcome:
+        """Its memory can no longer be trusted."""
+        self.memory.clear(lane.sequence)
+        return Outcome(lane.sequence, error=error)
 
     def _state_before(self, lane: Lane) -> Blob | None:
         if choose_rollback(self.target.traits, len(lane.draft.tokens)) is Rollback.CHECKPOINT:
@@ -79,7 +93,7 @@ class Stepper:
             sequences=len(spans),
             depth=sum(span.start for span in spans),
         )
-        self.policy.passed(shape, seconds)
+        self.drafting.passed(shape, seconds)
         return results
 
     def _settle(self, lane: Lane, rows: Rows, state_before: Blob | None) -> Outcome:

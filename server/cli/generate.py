@@ -4,11 +4,9 @@ import argparse
 import re
 import sys
 import time
-from collections.abc import Generator, Iterable
-from contextlib import closing
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
 
 from server.chat import ChatFormat
 from server.cli.arguments import parse
@@ -59,9 +57,7 @@ def main(argv: list[str]) -> int:
         else:
             tokens = chat_tokens(ChatFormat(engine.vocabulary, settings), prompt, arguments.system_prompt)
         pieces = generate(engine, tokens, max_tokens=None if arguments.predict < 0 else arguments.predict)
-        # After Ctrl-C or a closed pipe it still holds a sequence, which must go before the engine does.
-        with closing(cast("Generator[Piece]", pieces)):
-            tally = _stream(engine, pieces, colour=arguments.show_drafts)
+        tally = _stream(engine, pieces, colour=arguments.show_drafts)
         print(_closing_line(engine, len(tokens), tally), file=sys.stderr)
     return 0
 

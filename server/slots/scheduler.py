@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from server.cache.checkpoints import ROW_GROUP
 
-# What a generating sequence may take. The engine uses only as many as pay.
-GENERATION_ROWS = 128
+# What a generating sequence may take: all that one pass can check. The engine uses only as many as pay.
+GENERATION_ROWS = 256
 # While others stream, a step reads about this many seconds of prompt...
 STREAM_PAUSE = 0.5
 # ...but never fewer rows than this, below which a pass costs much more for each row.

@@ -8,6 +8,7 @@ import llama_cpp
 import numpy as np
 
 from speculative.errors import EvaluationError, InputError, LoadError, MemoryFullError
+from speculative.llama.assertions import surviving
 from speculative.llama.model import Model
 from speculative.llama.runtime import collected_errors, first_cause, installed_kernels
 from speculative.llama.state import CacheLayout, convert_state
@@ -28,8 +29,13 @@ class Context:
         if head_of:
             params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
             params.ctx_other = head_of._handle
-        with collected_errors() as errors, installed_kernels().computing(model.kernels):
-            handle = llama_cpp.llama_init_from_model(model.handle, params)
+
+        def make() -> Any:
+            with installed_kernels().computing(model.kernels):
+                return llama_cpp.llama_init_from_model(model.handle, params)
+
+        with collected_errors() as errors:
+            handle = surviving(make, f"Cannot make a context for {model.path.name}")
         if not handle:
             raise LoadError(f"Cannot make a context for {model.path.name}: {first_cause(errors)}")
         self.model = model
@@ -98,7 +104,10 @@ class Context:
         return recurrent_state is None or self.load(destination, recurrent_state, partial=True)
 
     def close(self) -> None:
-        self._free()
+        if self._free.alive:
+            self._free()
+            # The weights go with the last context that uses them.
+            del self.model
 
     def _set_state(self, seq: int, state: Blob, partial: bool) -> bool:
         if not len(state):

@@ -9,6 +9,7 @@ from typing import Any
 
 from speculative.errors import LoadError
 from speculative.fit.shape import Header, Shape, shape_of
+from speculative.llama.assertions import surviving
 from speculative.llama.ggml import Pointer, bind
 from speculative.llama.runtime import collected_errors, first_cause
 
@@ -41,11 +42,19 @@ _STRING, _ARRAY = 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _TOKENS = "tokenizer.ggml.tokens"
 _SPLIT_NAME = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
+# The keys, under the architecture's name, from which memory is planned.
+_WIDTHS = re.compile(
+    r"embedding_length|attention\.(head_count(_kv)?|(key|value)_length\w*)"
+    r"|ssm\.(conv_kernel|inner_size|state_size|group_count)"
+)
+# Many times that of any model.
+_WIDEST = 1 << 20
 
 
 def read_shape(path: Path) -> Shape:
     header = read_header(path)
     try:
+        _check_numbers(header)
         return shape_of(header)
     except LoadError as error:
         raise LoadError(f"Cannot load the model {path}: {error}.") from None
@@ -64,6 +73,31 @@ def read_parts(path: Path) -> dict[Path, Header]:
     """The header of each of a model's files by itself."""
     first = _read_file(path)
     return {path: first} | {part: _read_file(part) for part in _paths_of(path, first)[1:]}
+
+
+def _check_numbers(header: Header) -> None:
+    """Those that would kill the process in a way that `surviving` cannot catch, or be taken for a lack of memory."""
+    prefix = f"{header.metadata.get('general.architecture')}."
+    numbers = {
+        key.removeprefix(prefix): [n for n in (value if isinstance(value, list) else [value]) if isinstance(n, int)]
+        for key, value in header.metadata.items()
+        if key.startswith(prefix)
+    }
+    heads = min(filter(None, numbers.get("attention.head_count", ())), default=1)
+    # What a converter writes for RoPE when it knows no better, even for a model that has none.
+    usual = [n // heads for n in numbers.get("embedding_length", ())]
+    key_lengths = [n for key, values in numbers.items() if key.startswith("attention.key_length") for n in values]
+    head_width = max([*key_lengths, *usual], default=_WIDEST)
+    # RoPE turns pairs of values within one head, and only a pass finds out that it cannot.
+    turnable = range(2 if any(numbers.get("rope.dimension_sections", ())) else 0, head_width + 1, 2)
+    for key, values in numbers.items():
+        if (
+            (key == "full_attention_interval" and 0 in values)
+            or (_WIDTHS.fullmatch(key) and not all(0 <= n <= _WIDEST for n in values))
+            or (key.startswith("rope.dimension_count") and not all(n in turnable or n in usual for n in values))
+            or (key == "rope.dimension_sections" and not 0 <= sum(values) <= head_width)
+        ):
+            raise LoadError(f"it is damaged: {prefix}{key} cannot be {header.metadata[prefix + key]}")
 
 
 def _paths_of(path: Path, header: Header) -> list[Path]:
@@ -85,7 +119,7 @@ def _read_file(path: Path) -> Header:
     except OSError as error:
         raise LoadError(f"Cannot read the model file {path}: {error.strerror}.") from None
     with collected_errors() as errors:
-        gguf = _open(os.fsencode(path), _InitParams(no_alloc=True))
+        gguf = surviving(lambda: _open(os.fsencode(path), _InitParams(no_alloc=True)), f"Cannot read {path}")
     if not gguf:
         raise LoadError(f"{path} is damaged, or is not a GGUF file: {first_cause(errors)}")
     try:

@@ -12,6 +12,7 @@ import llama_cpp
 
 from speculative.errors import LoadError
 from speculative.fit.kernels import GGML, Kernels
+from speculative.llama.assertions import surviving
 from speculative.llama.runtime import collected_errors, first_cause, initialise, installed_kernels
 
 _COPYING_LOAD_MODES = (0, 2, 4)  # none, mlock and dio
@@ -25,8 +26,13 @@ class Model:
         if not path.is_file():
             raise LoadError(f"The model file {path} does not exist.")
         mapped = params.load_mode not in _COPYING_LOAD_MODES
-        with collected_errors() as errors, installed_kernels().loading(kernels, mapped=mapped):
-            handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+
+        def load() -> Any:
+            with installed_kernels().loading(kernels, mapped=mapped):
+                return llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+
+        with collected_errors() as errors:
+            handle = surviving(load, f"Cannot load the model {path}")
         if not handle:
             raise LoadError(f"Cannot load the model {path}: {first_cause(errors)}")
         self.path = path

@@ -16,13 +16,22 @@ _SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_USER_
 _TOKENS = ctypes.POINTER(llama_cpp.llama_token)
 
 
+class _Handle:
+    """llama.cpp's vocabulary as an argument, which keeps its model loaded for as long as the call runs."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._as_parameter_ = llama_cpp.llama_model_get_vocab(model.handle)
+
+
 class Vocabulary:
     """A model's tokenizer and metadata. Safe to use from any thread."""
 
     def __init__(self, model: Model) -> None:
-        self._model = model
+        self._path = model.path.absolute()
+        self.metadata = model.metadata
         self._pieces: dict[int, bytes] = {}
-        self.handle: Any = llama_cpp.llama_model_get_vocab(model.handle)
+        self.handle = _Handle(model)
         self.kind: int = llama_cpp.llama_vocab_type(self.handle)
         if self.kind == llama_cpp.LLAMA_VOCAB_TYPE_NONE:
             raise LoadError(f"The model {model.path} has no tokenizer.")
@@ -39,9 +48,17 @@ class Vocabulary:
         params.vocab_only = True
         return cls(Model(Path(path), params))
 
-    @property
-    def metadata(self) -> Mapping[str, str]:
-        return self._model.metadata
+    @cached_property
+    def handle(self) -> Any:
+        """Set from the start. This runs only after `let_go`."""
+        again = Vocabulary.load(self._path)
+        if again.size != self.size:
+            raise LoadError(f"The engine is closed, and {self._path} no longer has its vocabulary.")
+        return again.handle
+
+    def let_go(self) -> None:
+        """Stop holding the model's weights. If it is used after this, it reads the file's vocabulary again."""
+        vars(self).pop("handle", None)
 
     @property
     def chat_template(self) -> str | None:

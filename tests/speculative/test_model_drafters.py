@@ -1,5 +1,7 @@
 """A model drafter's bug leaves the output right, so these tests look at its drafts and positions."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 
@@ -160,6 +162,23 @@ def test_a_drafter_that_is_out_of_step_is_turned_off_and_the_request_goes_on(pai
     engine.release(sequence)
     complete(engine, prompt, 40)
     assert engine.totals.drafts > 0
+
+
+@pytest.mark.parametrize("method", ["propose", "follow"])
+@pytest.mark.parametrize("names", PAIRS[:4])
+def test_a_drafter_that_fails_once_is_back_for_the_next_turn_and_the_cache_is_kept(pair, names, method):
+    engine, prompt = pair(*names), random_prompt(30)
+    sequence, drafter = engine.open(), model_drafter(engine)
+    with patch.object(drafter, method, side_effect=RuntimeError):
+        begin(engine, sequence, prompt, 10)
+        finish(engine, sequence)
+    assert (engine.totals.drafter_faults, engine.totals.drafts) == ({drafter.name: 1}, 0)
+
+    assert begin(engine, sequence, [*sequence.tokens, *random_prompt(10, 1)], 30) == 39
+    finish(engine, sequence)
+
+    assert sequence.counts.accepted[drafter.name] > 5
+    assert engine.totals.drafter_faults == {drafter.name: 1}
 
 
 def test_a_lost_carried_row_shows_in_the_drafts(pair, monkeypatch):

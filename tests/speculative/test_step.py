@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from speculative import DraftHints, InputError, SamplingDecoder, Work, generate
+from speculative import DraftHints, InputError, SamplingDecoder, Work
 from speculative.drafters.base import Drafter, Guess
 from speculative.target import Rows
 from tests.support.drafters import Oracle, Recorder, erratic_oracle, with_drafters
@@ -239,13 +239,3 @@ def test_misused_sequences_are_refused(models):
     engine.release(sequence)
     with pytest.raises(InputError, match="not open"):
         engine.save(sequence)
-
-
-def test_generate_streams_the_steps_tokens_and_frees_its_sequence(models):
-    engine, expected = perfect(models / "llama.gguf", PROMPT, 20, parallel=1)
-
-    pieces = list(generate(engine, bytes(PROMPT).decode(), GREEDY, max_tokens=20))
-
-    assert "".join(piece.text for piece in pieces) == bytes(expected).decode()
-    assert {piece.source for piece in pieces} == {"oracle", "sampled"}
-    assert engine.open().tokens == []

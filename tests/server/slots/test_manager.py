@@ -6,7 +6,8 @@ import pytest
 
 from server.errors import QueueFullError, RequestError
 from speculative import SamplingParams
-from tests.support.engines import load, random_prompt
+from tests.support.drafters import Oracle, with_drafters
+from tests.support.engines import complete, load, random_prompt
 from tests.support.servers import PATIENCE, wait_until
 from tests.support.slots import assert_as_cold, managing, prose
 
@@ -205,3 +206,11 @@ def test_a_sequence_left_above_dead_cells_is_packed_and_goes_on_unchanged(models
         assert rig.ask(below).share_cached > 0.95
         assert sum(above.usage.drafted.values()) <= sum(rig.engine.totals.tokens.drafted.values())
     assert_as_cold(model, above)
+
+
+def test_a_draft_is_as_long_as_a_pass_can_check(llama):
+    prompt = random_prompt(8)
+    text = prompt + complete(load(llama, spec_type="none"), prompt, 257)
+    with managing(with_drafters(llama, Oracle([text], lambda _: 255, lambda _: 255))) as rig:
+        assert rig.ask(prompt, 257).usage.accepted == {"oracle": 255}
+        assert rig.engine.totals.drafts == 1

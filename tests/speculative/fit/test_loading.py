@@ -165,3 +165,34 @@ def test_a_failed_allocation_gets_a_smaller_plan_and_then_one_line(models):
     assert 4096 <= n_ctx < 16384
     assert tokens == 4
     assert refusal.startswith("Out of memory, and no smaller plan is left")
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value", "cause"),
+    [
+        ("llama", "qwen3.block_count", 1000, "LLAMA_MAX_LAYERS"),
+        ("llama", "qwen3.rope.dimension_count", 2, "n_embd_head == n_rot"),
+        ("llama", "qwen3.attention.key_length", 2**32 - 1, "key_length cannot be"),
+        ("qwen35", "qwen35.nextn_predict_layers", 1000, "n_layer_nextn"),
+        ("qwen35", "qwen35.ssm.inner_size", 3, "GGML_ASSERT"),
+        ("qwen35", "qwen35.full_attention_interval", 0, "interval cannot be 0"),
+        ("qwen35", "qwen35.rope.dimension_count", 0, "count cannot be 0"),
+        ("qwen35", "qwen35.rope.dimension_count", 3, "count cannot be 3"),
+        ("qwen35", "qwen35.rope.dimension_sections", 1000, "sections cannot be"),
+        ("llama", "tokenizer.ggml.tokens", ord("a"), "token_to_id"),
+    ],
+)
+def test_metadata_that_llama_cpp_would_abort_on_is_one_line_and_the_process_goes_on(
+    models, tmp_path, name, key, value, cause
+):
+    path = shutil.copy(models / f"{name}.gguf", tmp_path / "damaged.gguf")
+    field = gguf.GGUFReader(path, "r+").fields[key]
+    field.parts[field.data[ord("b") if "tokens" in key else 0]][0] = value
+    with pytest.raises(LoadError, match=rf"^[^\n]*damaged.gguf[^\n]*{cause}[^\n]*$"):
+        load(path, spec_type="none")
+    assert len(complete(load(models / "llama.gguf", spec_type="none"), random_prompt(8), 2)) == 2
+
+
+def test_a_limit_on_drafts_that_no_pass_can_reach_is_reported(models, caplog):
+    load(models / "llama.gguf", spec_type="none", spec_lookup_n_max=255, spec_ngram_mod_n_max=300)
+    assert caplog.messages == ["--spec-ngram-mod-n-max is 300, but drafts end at 255 tokens: a pass can check no more."]
