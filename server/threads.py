@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from server.errors import RequestError
 from server.limits import over_limit
-from speculative.errors import InputError
+from speculative.errors import InputError, TooLargeError
 
 T = TypeVar("T")
 
@@ -49,6 +49,8 @@ class PreparingThreads:
             raise over_limit("Too many seconds to prepare the request", self._time_limit, "max_prepare_seconds")
         try:
             return future.result()
+        except TooLargeError as error:
+            raise RequestError(str(error), status=413, code="too_large") from None
         except InputError as error:
             raise RequestError(str(error)) from None
 

@@ -13,6 +13,10 @@ class InputError(SpeculativeError, ValueError):
     """An argument that llama.cpp must not see: it could abort the process."""
 
 
+class TooLargeError(InputError):
+    """An argument for which there is not enough memory now."""
+
+
 class GrammarError(InputError):
     """A grammar or schema that cannot be compiled."""
 

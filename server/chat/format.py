@@ -14,7 +14,7 @@ from server.chat.settings import ChatSettings
 from server.errors import RequestError
 from server.request import Conversation, GenerationRequest
 from speculative import Sampler, SamplingParams, Vocabulary
-from speculative.errors import GrammarError, InputError
+from speculative.errors import GrammarError, InputError, TooLargeError
 
 logger = logging.getLogger(__name__)
 
@@ -105,6 +105,8 @@ class ChatFormat:
                 prompt = Prompt(given, self._tokenize_raw(given))
             else:
                 prompt = Prompt(self._vocabulary.detokenize(given), given)
+        except TooLargeError:
+            raise
         except InputError as error:
             raise RequestError(str(error), param="prompt") from None
         if not given or not prompt.tokens:

@@ -10,10 +10,13 @@ import llama_cpp
 import numpy as np
 
 from speculative.errors import InputError, LoadError
+from speculative.llama.headroom import headroom
 from speculative.llama.model import Model
 
 _SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
 _TOKENS = ctypes.POINTER(llama_cpp.llama_token)
+# The most that tokenising takes for each byte of text. One endless word takes 230, and prose a third of that.
+_BYTES_PER_BYTE = 256
 
 
 class _Handle:
@@ -104,6 +107,10 @@ class Vocabulary:
     def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> list[int]:
         """Without `parse_special`, control tokens are plain text, but user-defined ones are still matched."""
         data = _utf8(text)
+        with headroom(_BYTES_PER_BYTE * len(data), f"Tokenising {len(data):,} bytes of text"):
+            return self._tokenize(data, add_special, parse_special)
+
+    def _tokenize(self, data: bytes, add_special: bool, parse_special: bool) -> list[int]:
         capacity = len(data) + 8
         while True:
             tokens = np.empty(capacity, np.int32)
