@@ -32,22 +32,23 @@ class History:
         items = [self._item(item.id or "") if item.kind == "item_reference" else item for item in given]
         if body.previous_response_id is None:
             return items
-        record = self._store.get(self._owner, f"response {body.previous_response_id}")
+        name = f"response {body.previous_response_id}"
+        record = self._store.get(self._owner, name)
         if record is None:
             message = f"Previous response with id '{body.previous_response_id}' not found. {_WHY_MISSING}"
             raise RequestError(message, param="previous_response_id", code="previous_response_not_found")
-        return [*map(Item.model_validate, record["input"] + record["response"]["output"]), *items]
+        return [*map(Item.model_validate, self._store.parts(self._owner, name) + record["response"]["output"]), *items]
 
     def keep(self, items: list[Item], response: Json, prompt: Fingerprint) -> bool:
-        """Each record holds its whole history, so dropping an earlier response breaks no later one.
+        """Each record has its whole history, which the store keeps once. To drop an earlier one breaks no later one.
 
         False if it is larger than the store.
         """
         for item in response["output"]:
             self._store.put(self._owner, f"item {item['id']}", item)
         given = [item.model_dump(exclude_unset=True) for item in items]
-        record = {"input": given, "response": response, "prompt": astuple(prompt)}
-        return self._store.put(self._owner, f"response {response['id']}", record)
+        record = {"response": response, "prompt": astuple(prompt)}
+        return self._store.put(self._owner, f"response {response['id']}", record, given)
 
     def response(self, response_id: str) -> Json:
         return dict(self._record(response_id)["response"])

@@ -60,7 +60,7 @@ async def get_response(http: Request, response_id: str, stream: bool = False) ->
 
 @router.delete("/v1/responses/{response_id}")
 async def delete_response(http: Request, response_id: str) -> Response:
-    """Forget a stored response and its cached prompt. Later responses keep their own copy of the history."""
+    """Forget a stored response and its cached prompt. Later responses keep their history."""
     service, history = get_service(http), history_of(http)
     await erase(service, partial(service.slots.actions.forget, history.prompt(response_id)))
     history.delete(response_id)

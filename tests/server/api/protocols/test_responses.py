@@ -156,6 +156,28 @@ def test_a_response_is_not_found_if_unknown_unstored_or_anothers(models):
         assert ours.create(model="m", input="more", previous_response_id=kept.id).status == "completed"
 
 
+def test_a_chain_of_turns_keeps_its_history_once_and_pushes_nothing_out(models):
+    with scripted_server(models, engine={"ctx_size": 1 << 19}, responses_store=1) as server:
+        ours = sdk(server).responses
+        other, chain = ours.create(model="m", input="Another conversation"), [None]
+        for letter in "abcdefghijkl":
+            chain.append(ours.create(model="m", input=letter * 15_000, previous_response_id=chain[-1]).id)
+        assert ours.retrieve(other.id).id == other.id
+        for earlier in chain[1:-1]:
+            ours.delete(earlier)
+        last = ours.create(model="m", input="more", previous_response_id=chain[-1])
+    assert last.usage.input_tokens > 12 * 15_000
+
+
+def test_a_shared_part_counts_until_its_last_holder_goes():
+    store, part = ResponseStore(35_000), "p" * 20_000
+    assert all(store.put("", name, name, [part]) for name in "abc")
+    store.discard("", "a")
+    assert store.parts("", "b") == store.parts("", "c") == [part]
+    assert store.put("", "d", "d" * 20_000)
+    assert [name for name in "bcd" if store.get("", name)] == ["d"]
+
+
 def test_the_store_drops_the_least_recently_used_to_stay_within_its_bound():
     store = ResponseStore(35_000)
     for name in "abc":
