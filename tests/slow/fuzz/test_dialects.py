@@ -95,15 +95,27 @@ def test_no_tool_schema_sinks_its_request(chat, name, schema, as_property):
     assert reply.text == ""
 
 
-@settings(max_examples=600)
-@given(schema=schemas)
-def test_any_response_schema_is_refused_or_gives_json(chat, schema):
+def served(chat_format, asked, tokens):
+    """A reply of random tokens that the grammar allows, or None if the request is refused."""
     try:
-        reply = babble(chat("generic").prepare(request(output_format=OutputFormat(schema=schema))), 0, 120)
+        return babble(chat_format.prepare(asked), 0, tokens)
     except (RequestError, GrammarError):
-        return
-    if reply.finished.reason == "stop":
-        json.loads(reply.text)
+        return None
+
+
+def test_any_response_schema_is_refused_or_gives_json(chat):
+    documents = []
+
+    @settings(max_examples=600)
+    @given(schemas)
+    def ask(schema):
+        reply = served(chat("generic"), request(output_format=OutputFormat(schema=schema)), 120)
+        if reply and reply.finished.reason == "stop":
+            documents.append(json.loads(reply.text))
+
+    ask()
+    # About a third are served to their end.
+    assert len(documents) > 100
 
 
 GBNF = [
@@ -128,14 +140,19 @@ GBNF = [
 ]
 
 
-@settings(max_examples=1500)
-@given(parts=st.lists(st.sampled_from(GBNF), max_size=10))
-def test_any_gbnf_is_refused_or_runs(chat, parts):
-    try:
-        prepared = chat("generic").prepare(request(output_format=OutputFormat(grammar="root ::= " + " ".join(parts))))
-        assert babble(prepared, 0, 20).finished
-    except (RequestError, GrammarError):
-        return
+def test_any_gbnf_is_refused_or_runs(chat):
+    replies = []
+
+    @settings(max_examples=1500)
+    @given(st.lists(st.sampled_from(GBNF), max_size=10))
+    def ask(parts):
+        grammar = "root ::= " + " ".join(parts)
+        replies.append(served(chat("generic"), request(output_format=OutputFormat(grammar=grammar)), 20))
+
+    ask()
+    assert all(reply.finished for reply in replies if reply)
+    # About a sixth are valid.
+    assert sum(map(bool, replies)) > 100
 
 
 def references(count, link):
@@ -165,6 +182,7 @@ HEAVY_SCHEMAS = {
     "nested counts": {"properties": {"a": {"type": "string", "pattern": "((a{999}){999}){999}"}}},
     "nested groups": {"properties": {"a": {"type": "string", "pattern": "(" * 100000 + ")" * 100000}}},
 }
+TOO_HEAVY = {("generic", "chain from its end"), ("hermes", "long constant")}
 HEAVY_GRAMMARS = {
     "doubling": doubling(150),
     "long sequence": "root ::= " + '"a"? ' * 100000,
@@ -182,16 +200,12 @@ def test_a_heavy_schema_is_served_or_refused_and_the_process_lives(chat, name, c
         name, asked = "generic", request(output_format=OutputFormat(schema=schema))
     else:
         asked = request(tools=[Tool("f", "", schema)], tool_choice="required", reasoning_budget=0)
-    try:
-        assert babble(chat(name).prepare(asked), 0, 80).finished
-    except (RequestError, GrammarError):
-        return
+    reply = served(chat(name), asked, 80)
+    assert reply is None if (name, case) in TOO_HEAVY else reply.finished
 
 
 @pytest.mark.parametrize("case", HEAVY_GRAMMARS)
 def test_a_heavy_grammar_is_served_or_refused_and_the_process_lives(chat, case):
     asked = request(output_format=OutputFormat(grammar=HEAVY_GRAMMARS[case]))
-    try:
-        assert babble(chat("generic").prepare(asked), 0, 40).finished
-    except (RequestError, GrammarError):
-        return
+    reply = served(chat("generic"), asked, 40)
+    assert reply.finished if case == "long choice" else reply is None
