@@ -1,9 +1,6 @@
 """OpenAI's chat completions."""
 
-from collections.abc import Sequence
-
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
 
 from server.api import shapes
 from server.api.chat_body import ChatBody
@@ -11,6 +8,7 @@ from server.api.chunks import ChunkWriter, Json, envelope, whole_reply
 from server.api.custom_tools import custom_input
 from server.api.echoes import verbose
 from server.api.exchange import EventStream, collect, get_service, owner, read_body, request_id
+from server.api.long_replies import long_reply
 from server.api.openapi import describe
 from server.api.replies import Reply, token_logprob
 from server.events import CallArguments, CallEnd, CallStart, Event, Finished, Reasoning, Text, TokenLogprob
@@ -35,7 +33,7 @@ async def chat_completions(http: Request) -> Response:
         return EventStream(generation, ChatWriter(head, body, generation, extra), merge=not body.return_sources)
     replies = await collect(http, generation)
     choices = [_choice(index, reply, body, request.logprobs is not None) for index, reply in enumerate(replies)]
-    return JSONResponse(whole_reply(head, choices, replies, request.n) | extra)
+    return await long_reply(whole_reply(head, choices, replies, request.n) | extra)
 
 
 def _choice(index: int, reply: Reply, body: ChatBody, with_logprobs: bool) -> Json:
@@ -46,7 +44,7 @@ def _choice(index: int, reply: Reply, body: ChatBody, with_logprobs: bool) -> Js
         message["function_call"] = _call(reply.calls[0])["function"]
     elif reply.calls:
         message["tool_calls"] = [_custom(c) if c.name in body.custom_names else _call(c) for c in reply.calls]
-    logprobs = _logprobs(reply.logprobs) if with_logprobs else None
+    logprobs = {"content": map(token_logprob, reply.logprobs)} if with_logprobs else None
     return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": _reason(reply.finished, body)}
 
 
@@ -60,10 +58,6 @@ def _custom(call: ToolCall) -> Json:
 
 def _reason(finished: Finished, body: ChatBody) -> str:
     return "function_call" if body.functions and finished.reason == "tool_calls" else finished.reason
-
-
-def _logprobs(tokens: Sequence[TokenLogprob]) -> Json:
-    return {"content": [token_logprob(token) for token in tokens]}
 
 
 class ChatWriter(ChunkWriter):
@@ -109,4 +103,4 @@ class ChatWriter(ChunkWriter):
         return {"delta": {}}
 
     def logprobs(self, choice: int, tokens: list[TokenLogprob]) -> Json:
-        return _logprobs(tokens)
+        return {"content": [token_logprob(token) for token in tokens]}

@@ -4,13 +4,13 @@ import asyncio
 from dataclasses import replace
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
 from pydantic import Field
 
 from server.api import shapes
 from server.api.chunks import ChunkWriter, Json, envelope, whole_reply
 from server.api.echoes import verbose
 from server.api.exchange import EventStream, collect, get_service, owner, read_body, request_id
+from server.api.long_replies import long_reply
 from server.api.openapi import describe
 from server.api.prompts import PromptFields
 from server.api.refusals import EVERYWHERE, each, unsupported
@@ -51,12 +51,12 @@ async def completions(http: Request) -> Response:
         return EventStream(generation, TextWriter(head, body, generation, extra, echoes, requests[0].score_prompt))
     replies = await collect(http, generation)
 
-    def respond() -> Response:
+    def whole() -> Json:
         choices = [_choice(index, reply, echoes[index], with_logprobs) for index, reply in enumerate(replies)]
-        return JSONResponse(whole_reply(head, choices, replies, body.choices) | extra)
+        return whole_reply(head, choices, replies, body.choices) | extra
 
     # The scores of long prompts are many, and other streams must not wait for them.
-    return await asyncio.to_thread(respond) if with_logprobs else respond()
+    return await long_reply(await asyncio.to_thread(whole) if with_logprobs else whole())
 
 
 def _choice(index: int, reply: Reply, echo: str, with_logprobs: bool) -> Json:

@@ -16,8 +16,9 @@ import asyncio
 import json
 import re
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -31,6 +32,8 @@ from server.events import Event
 from server.generation import ClientGoneError, Generation
 from server.limits import over_limit
 from server.service import Service
+
+Result = TypeVar("Result")
 
 # A larger body is parsed in a thread, so that it does not stall other streams.
 _INLINE_BYTES = 64 << 10
@@ -96,7 +99,22 @@ async def collect(http: Request, generation: Generation) -> list[Reply]:
         while batch := await generation.next_batch():
             for choice, event in merge_text(batch):
                 events[choice].append(event)
-    return [assemble(choice) for choice in events]
+    replies = []
+    for own in events:
+        replies.append(assemble(own))
+        # Many long choices together would hold up the other streams.
+        await asyncio.sleep(0)
+    return replies
+
+
+async def while_connected(http: Request, work: Future[Result]) -> Result:
+    """Wait for work in another thread. A client that leaves cancels it, unless it has begun."""
+    with _until_disconnect(http.receive, work):
+        done = asyncio.wrap_future(work)
+        await asyncio.wait([done])
+    if done.cancelled():
+        raise ClientGoneError
+    return done.result()
 
 
 def sse(data: Any, event: str | None = None) -> str:
@@ -175,17 +193,17 @@ class EventStream(Response):
 
 
 @contextmanager
-def _until_disconnect(receive: Receive, generation: Generation) -> Iterator[None]:
-    """Cancel the generation if the client leaves, or if the block ends before it does."""
+def _until_disconnect(receive: Receive, work: Generation | Future[Any]) -> Iterator[None]:
+    """Cancel the work if the client leaves, or if the block ends before it does."""
 
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        generation.cancel()
+        work.cancel()
 
     watcher = asyncio.create_task(watch())
     try:
         yield
     finally:
         watcher.cancel()
-        generation.cancel()
+        work.cancel()

@@ -6,7 +6,6 @@ from functools import reduce
 from operator import getitem
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
 from pydantic import Field
 
 from server.api import shapes
@@ -15,6 +14,7 @@ from server.api.echoes import echoes
 from server.api.exchange import EventStream, collect, get_service, owner, read_body, request_id, sse
 from server.api.failures import error_body
 from server.api.fields import Items
+from server.api.long_replies import long_reply
 from server.api.openapi import describe
 from server.api.prompts import PromptFields
 from server.api.refusals import EVERYWHERE, each
@@ -48,9 +48,11 @@ async def native_completion(http: Request) -> Response:
         return EventStream(generation, NativeWriter(generation, body, ending))
     results = []
     for index, reply in enumerate(await collect(http, generation)):
-        part = _part(index, reply.text, generation.tokens[index] if body.return_tokens else [], reply.logprobs)
+        part = _part(index, reply.text, generation.tokens[index] if body.return_tokens else [], ())
+        if reply.logprobs:
+            part["completion_probabilities"] = map(token_logprob, reply.logprobs)
         results.append(ending.after(part, reply.finished, has_new_line="\n" in reply.text))
-    return JSONResponse(results if len(results) > 1 else results[0])
+    return await long_reply(results if len(results) > 1 else results[0])
 
 
 def _part(index: int, text: str, tokens: list[int], logprobs: Sequence[TokenLogprob]) -> Json:

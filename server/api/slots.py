@@ -11,7 +11,7 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel
 
 from server.api.erasing import deleted, deleting, erase
-from server.api.exchange import get_service, owner, read_body
+from server.api.exchange import get_service, owner, read_body, while_connected
 from server.api.openapi import describe
 from server.api.responses.history import history_of
 from server.api.responses.store import AFFINITY
@@ -19,7 +19,6 @@ from server.cache.disk import describe as describe_fault
 from server.cache.format import CacheFileError, is_ours, owner_of, read_file, write_file
 from server.cache.keys import Scope, digest
 from server.errors import RequestError
-from server.service import Service
 
 logger = logging.getLogger(__name__)
 router = APIRouter(tags=["slots"])
@@ -50,7 +49,7 @@ async def act_on_slot(http: Request, slot_id: int, action: str = "") -> dict[str
         raise RequestError("`action` must be save, restore or erase.", param="action")
     if action == "erase":
         erasing = service.slots.when_idle(slot_id, partial(service.slots.actions.erase, owner=who))
-        length, deletion = await asyncio.wrap_future(erasing)
+        length, deletion = await while_connected(http, erasing)
         await deleted(deletion)
         return {"id_slot": slot_id, "n_erased": length}
     if service.settings.slot_save_path is None:
@@ -58,7 +57,7 @@ async def act_on_slot(http: Request, slot_id: int, action: str = "") -> dict[str
     name = (await read_body(http, SlotFileBody)).filename
     path = slot_file(service.settings.slot_save_path, who, name)
     began = time.perf_counter()
-    counts = await (_save if action == "save" else _restore)(service, slot_id, who, path)
+    counts = await (_save if action == "save" else _restore)(http, slot_id, who, path)
     timings = {f"{action}_ms": 1000 * (time.perf_counter() - began)}
     return {"id_slot": slot_id, "filename": name, **counts, "timings": timings}
 
@@ -105,9 +104,9 @@ def _delete_slot_files(folder: Path, who: str) -> None:
             path.unlink(missing_ok=True)
 
 
-async def _save(service: Service, slot_id: int, who: str, path: Path) -> dict[str, int]:
-    slots = service.slots
-    key, snapshot = await asyncio.wrap_future(slots.when_idle(slot_id, partial(slots.actions.save, owner=who)))
+async def _save(http: Request, slot_id: int, who: str, path: Path) -> dict[str, int]:
+    slots = get_service(http).slots
+    key, snapshot = await while_connected(http, slots.when_idle(slot_id, partial(slots.actions.save, owner=who)))
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         written = await asyncio.to_thread(write_file, path, slots.origin, key.scope, snapshot, key.reply_start)
@@ -119,8 +118,8 @@ async def _save(service: Service, slot_id: int, who: str, path: Path) -> dict[st
     return {"n_saved": len(snapshot.tokens), "n_written": written}
 
 
-async def _restore(service: Service, slot_id: int, who: str, path: Path) -> dict[str, int]:
-    slots = service.slots
+async def _restore(http: Request, slot_id: int, who: str, path: Path) -> dict[str, int]:
+    slots = get_service(http).slots
     try:
         head, snapshot = await asyncio.to_thread(read_file, path)
     except (CacheFileError, OSError) as error:
@@ -137,6 +136,6 @@ async def _restore(service: Service, slot_id: int, who: str, path: Path) -> dict
         reply_start=head.reply_start,
         trusted=not differences,
     )
-    if evaluation := await asyncio.wrap_future(slots.when_idle(slot_id, restore)):
+    if evaluation := await while_connected(http, slots.when_idle(slot_id, restore)):
         await asyncio.wrap_future(evaluation)
     return {"n_restored": len(head.tokens), "n_read": head.file_bytes}

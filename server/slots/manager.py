@@ -211,7 +211,7 @@ class SlotManager:
         for item in list(self._actions):
             slot, action, future = item
             parked = (self._pool.pinned(run) for run in self._worker.waiting if run.parked)
-            if slot and (slot.run or slot in parked):
+            if slot and (slot.run or slot in parked) and not future.cancelled():
                 continue
             if future.set_running_or_notify_cancel():
                 try:
