@@ -4,12 +4,15 @@ import asyncio
 import logging
 import resource
 from contextlib import suppress
+from http import HTTPStatus
 from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from server.api.failures import error_response
+from server.errors import RequestError
 from server.limits import over_limit
+from server.threads import shutting_down
 
 logger = logging.getLogger(__name__)
 
@@ -17,6 +20,8 @@ logger = logging.getLogger(__name__)
 ACCEPTED_AT_ONCE = 8
 # For those, and for the model's, the cache's and the log's files.
 _SPARE_FILES = 128
+# Of what a client sends while its request is being served, so much is read ahead.
+_READ_AHEAD = 64 << 10
 
 
 def affordable_connections(wanted: int) -> int:
@@ -37,6 +42,12 @@ def affordable_connections(wanted: int) -> int:
     return most
 
 
+def _last_words(error: RequestError, path: str = "") -> bytes:
+    response, status = error_response(error, path), f"{error.status} {HTTPStatus(error.status).phrase}".encode()
+    headers = b"".join(b"%s: %s\r\n" % header for header in response.raw_headers)
+    return b"HTTP/1.1 %s\r\n%sconnection: close\r\n\r\n%s" % (status, headers, response.body)
+
+
 class Connections:
     """One too many displaces the connection that has waited longest for its client: itself, if all others are busy."""
 
@@ -45,9 +56,7 @@ class Connections:
         self._open: set[Connection] = set()
         # Longest first.
         self._waiting: dict[Connection, None] = {}
-        refusal = error_response(over_limit("Too many connections", most, "max_connections", status=429), "")
-        headers = b"".join(b"%s: %s\r\n" % header for header in refusal.raw_headers)
-        self._refusal = b"HTTP/1.1 429 Too Many Requests\r\n%sconnection: close\r\n\r\n%s" % (headers, refusal.body)
+        self._refusal = _last_words(over_limit("Too many connections", most, "max_connections", status=429))
 
     def add(self, connection: "Connection") -> None:
         self._open.add(connection)
@@ -83,6 +92,13 @@ class Connection(H11Protocol):
             self.transport.write(refusal)
         self.transport.abort()
 
+    def shutdown(self) -> None:
+        """The drain is over, so a request whose body is still on its way can no longer be served."""
+        if self.cycle and self.cycle.more_body and not self.cycle.response_started:
+            self.drop(_last_words(shutting_down(), self.scope["path"]))
+        else:
+            super().shutdown()
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         # The kernel's buffer is enough. With none of our own, any write that has to wait starts the clock.
@@ -92,6 +108,9 @@ class Connection(H11Protocol):
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
+        # At the first byte past a request uvicorn stops reading, and would then not see the client leave.
+        if self.cycle and not self.cycle.more_body and len(self.conn.trailing_data[0]) < _READ_AHEAD:
+            self.flow.resume_reading()
         self._watch()
 
     def pause_writing(self) -> None:

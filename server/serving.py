@@ -4,9 +4,11 @@ import asyncio
 import gc
 import logging
 import os
+import signal
 import socket
-from collections.abc import Callable
-from contextlib import ExitStack
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FrameType
 
@@ -94,6 +96,17 @@ class HttpServer(uvicorn.Server):
         self.should_exit = True
         if self.started and not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._stop.set)
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        with super().capture_signals(), ExitStack() as stack:
+            # Under nohup it stays ignored. A closing terminal sends it twice, which is no wish to skip the drain.
+            if (
+                threading.current_thread() is threading.main_thread()
+                and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+            ):
+                stack.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, lambda *_: self.stop()))
+            yield
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.should_exit:

@@ -42,6 +42,8 @@ def run(settings: ServerSettings, host: str, replicas: int, address: str | None,
         _join_ray(address)
     # After `ray.init`, which sets a handler of its own.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, _hang_up)
     try:
         with suppress(KeyboardInterrupt):
             _deploy(deployments(settings, replicas, **placement), host, settings)
@@ -53,6 +55,12 @@ def run(settings: ServerSettings, host: str, replicas: int, address: str | None,
         with suppress(*RAY_ERRORS):
             serve.delete(APPLICATION)
         ray.shutdown()
+
+
+def _hang_up(*_: object) -> None:
+    # A closing terminal sends it twice, which is no wish to skip the drain.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    raise KeyboardInterrupt
 
 
 def share_cores(settings: ServerSettings, replicas: int, cores: int) -> ServerSettings:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import httpx
+import psutil
 import pytest
 
 from server.serving import warn_if_open
@@ -22,6 +23,7 @@ from tests.support.exchanges import (
     connect,
     deltas,
     ok,
+    raw_request,
     refusal,
     streamed,
     text_of,
@@ -117,6 +119,33 @@ def test_sigterm_drains_for_a_bounded_time_and_saves_the_cache(models, tmp_path)
         assert server.process.wait(PATIENCE) == 0
     with scripted(models, *arguments) as server:
         assert chat(server, "say 100 " + "p" * 2000, max_tokens=1)["timings"]["cache_n"] > 2000
+
+
+def test_sighup_drains_and_a_half_sent_body_gets_a_503(models):
+    with scripted(models) as server, ThreadPoolExecutor() as pool, connect(server) as half_sent:
+        half_sent.sendall(raw_request(chat_body("say 1"))[:-5])
+        running = pool.submit(chat, server, "say 50")
+        wait_for_load(server, 1)
+        for _ in range(2):
+            server.process.send_signal(signal.SIGHUP)
+        assert text_of(running.result()) == "z" * 50
+        assert half_sent.recv(12) == b"HTTP/1.1 503"
+        assert server.process.wait(PATIENCE) == 0
+        assert "Traceback" not in server.log
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="Only Linux enforces a limit on address space")
+def test_a_text_too_long_to_tokenise_in_the_memory_left_is_a_413(models):
+    with scripted(models) as server:
+        ok(server.http.post("/tokenize", json={"content": "a" * 100_000}))
+        child = psutil.Process(server.process.pid)
+        child.rlimit(psutil.RLIMIT_AS, (child.memory_info().vms + (200 << 20),) * 2)
+        for path, body in (
+            ("/tokenize", {"content": "a" * 4_000_000}),
+            ("/apply-template", chat_body("a" * 4_000_000)),
+        ):
+            assert "memory" in refusal(server.http.post(path, json=body), 413)["message"]
+        assert len(ok(server.http.post("/tokenize", json={"content": "a" * 100_000}))["tokens"]) == 100_000
 
 
 def test_sigterm_during_the_load_exits_at_once(models):

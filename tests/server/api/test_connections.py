@@ -1,5 +1,7 @@
 """Clients that wait, leave or stall, against a slow scripted model."""
 
+import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from http.client import HTTPResponse
@@ -78,6 +80,44 @@ def test_case_32_leaving_during_generation_frees_the_slot(server, stream):
     wait_for_load(server, 0)
 
 
+def test_leaving_after_a_stray_blank_line_frees_the_slot(server):
+    with unread_request(server, chat_body()) as connection:
+        wait_for_load(server, 1)
+        connection.sendall(b"\r\n")
+        wait_for_load(server, 1)
+    wait_for_load(server, 0)
+
+
+def test_slot_actions_whose_clients_have_left_neither_run_nor_fill_the_queue(server):
+    actions = server.service.slots._actions
+    with unread_request(server, chat_body()):
+        wait_for_load(server, 1)
+        for _ in range(3):
+            with unread_request(server, {}, "/slots/0?action=erase"):
+                wait_until(lambda: actions, timeout=30)
+            wait_until(lambda: not actions, timeout=30)
+    wait_for_load(server, 0)
+    assert server.http.get("/slots").json()[0]["state"] == "cached"
+
+
+def test_a_long_reply_with_logprobs_never_holds_the_event_loop_for_100_ms(models):
+    turns = []
+
+    async def measure():
+        while True:
+            # The loop's own time, which other processes do not add to.
+            began = time.thread_time()
+            await asyncio.sleep(0.002)
+            turns.append(time.thread_time() - began)
+
+    with scripted_server(models, "z" * 200) as server:
+        measuring = asyncio.run_coroutine_threadsafe(measure(), server.app.state.runtime._loop)
+        choices = chat(server, n=16, logprobs=True, top_logprobs=20, max_tokens=200)["choices"]
+        measuring.cancel()
+    assert [len(token["top_logprobs"]) for choice in choices for token in choice["logprobs"]["content"]] == [20] * 3200
+    assert max(turns) < 0.1
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_case_32_a_request_abandoned_in_the_queue_never_runs(server, stream):
     with unread_request(server, chat_body()):
@@ -148,6 +188,12 @@ def test_one_connection_too_many_displaces_the_longest_idle_and_never_a_busy_one
         with connect(server):
             assert first.recv(12) == b"HTTP/1.1 429"
             wait_for_load(server, 1)
+
+
+def test_a_connection_that_has_sent_nothing_is_displaced_too(models):
+    with scripted_server(models, max_connections=1) as server, connect(server) as silent, connect(server) as second:
+        assert health_status(second) == 200
+        assert silent.recv(12) == b"HTTP/1.1 429"
 
 
 def health_status(connection):
