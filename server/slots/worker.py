@@ -98,17 +98,17 @@ class Worker:
 
     def _admit(self) -> None:
         # A request that waits for a file or for another's prompt keeps a slot free for itself.
-        free = len(self._pool.idle)
+        reserved = 0
         for run in list(self.waiting):
             pinned = self._pool.pinned(run)
             if run.cancelled or (pinned and pinned.run):
                 continue
             try:
-                if not free or not self._try_start(run):
+                if len(self._pool.idle) <= reserved or not self._try_start(run):
                     return
             except MemoryError as error:
                 self.fail(run, error)
-            free -= 1
+            reserved += run in self.waiting
 
     def _try_start(self, run: Run) -> bool:
         """False if there is no room for it, and then nobody may pass it."""

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from functools import partial
-from unittest.mock import DEFAULT, Mock
+from unittest.mock import DEFAULT, Mock, call
 
 import pytest
 
@@ -157,12 +157,13 @@ def test_a_file_too_long_for_the_context_is_kept_for_a_larger_one(model, tmp_pat
 @pytest.mark.parametrize("fault", [OSError(5, "Input/output error"), MemoryError()])
 def test_a_file_that_fails_to_read_once_serves_the_next_request(model, tmp_path, monkeypatch, fault):
     ask_once(model, tmp_path)
+    [path] = files(tmp_path)
     read = Mock(wraps=disk.read_file, side_effect=[fault, DEFAULT])
     monkeypatch.setattr(disk, "read_file", read)
     with managing(model, cache_dir=tmp_path, cache_ram=0, parallel=1) as rig:
         assert rig.ask(PROMPT).cached == 0
         rig.ask(random_prompt(10, 1), 1)
-        assert (rig.ask(PROMPT).cached, read.call_count) == (96, 2)
+        assert (rig.ask(PROMPT).cached, read.call_args_list) == (96, [call(path)] * 2)
 
 
 def test_files_of_another_model_setting_or_release_are_passed_over_and_left(models, tmp_path, caplog):
