@@ -22,8 +22,9 @@ pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="caps and measures memo
 
 DEFAULTS = ServerSettings()
 MIB = 1 << 20
-# What one request may cost the server, in CPU seconds and in bytes above what it held before.
-MOST_SECONDS, MOST_BYTES = 15, 1024 * MIB
+# What one request may cost the server, in CPU seconds and in bytes above what it held before. The most text that
+# is allowed, all spaces, takes llama.cpp 6 s to tokenise on a busy machine. The dearest samplers take 470 MiB.
+MOST_SECONDS, MOST_BYTES = 15, 512 * MIB
 # Far above, yet but for the body's own limit still a body that the server will read.
 FAR = 7
 FILL = DEFAULTS.max_body_bytes - 1000
