@@ -17,7 +17,7 @@ from speculative.target import Rows, Span, Traits
 # The price of a pass by its rows, as a multiple of one row's.
 Curve = Callable[[int], float]
 
-# SmolLM2-1.7B Q4_0 on two AVX-512 cores, with flash attention, at a depth of 512.
+# SmolLM2-1.7B Q4_0 on two AVX-512 cores, with ggml's kernels and flash attention, at a depth of 512.
 _CPU = {1: 1.0, 2: 1.39, 3: 1.83, 4: 1.48, 5: 2.26, 6: 2.87, 7: 3.47, 8: 2.77, 12: 3.94, 16: 4.77, 32: 9.2, 64: 12.0}
 # A modelled pass of one row takes this long. Only calibration's budget depends on it.
 _PASS_SECONDS = 0.05

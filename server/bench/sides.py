@@ -48,15 +48,15 @@ PRESETS = {
     "ik": _IK,
     "ik-ngram-short": f"{_IK} {_ik_ngram_mod(4, 3, 7)}",
     "ik-ngram-long": f"{_IK} {_ik_ngram_mod(8, 3, 15)}",
+    # It cannot draft with several slots.
     "ik-split": f"{_IK} -np 4",
-    "ik-ngram-split": f"{_IK} -np 4 {_ik_ngram_mod(4, 3, 7)}",
     # With equal settings, what the server itself costs: `plain` beside `no-drafts`, and `plain-fa` beside `fa`.
     "plain": f"{FORERUN} --spec-type none --cpu-kernels ggml {_TUNING}",
     "plain-fa": f"{FORERUN} --spec-type none --cpu-kernels ggml {_USUAL}",
     "fa": f"{LLAMA_SERVER} {_USUAL}",
 }
 DEFAULT_SIDES = (FORERUN, LLAMA_SERVER, "no-drafts", "ngram-short", "ngram-split", "draft-model")
-DEFAULT_IK_SIDES = ("ik", "ik-ngram-short", "ik-ngram-split")
+DEFAULT_IK_SIDES = ("ik", "ik-ngram-short", "ik-split")
 
 
 @dataclass(frozen=True)
