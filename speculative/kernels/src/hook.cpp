@@ -4,10 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cstring>
-#include <future>
-#include <thread>
 #include <utility>
 #include <vector>
 
@@ -54,20 +51,9 @@ void advise(const void* data, size_t size, int advice) {
     madvise(const_cast<char*>(static_cast<const char*>(data)) + skipped, (size - skipped) / page * page, advice);
 }
 
-// Most of the time goes on touching new memory, which several threads do faster.
-bool pack(const Kernels& kernels, const Tensor& weight, const void* data, size_t size) {
-    static const size_t cores = std::clamp(std::thread::hardware_concurrency(), 1U, 8U);
-    const size_t parts = std::min(cores, 1 + size / HUGE_PAGE);
-    std::vector<std::future<bool>> others;
-    for (size_t part = 1; part < parts; part++) others.push_back(std::async(kernels.pack, weight, data, part, parts));
-    const bool packed = kernels.pack(weight, data, 0, parts);
-    for (const auto& other : others) other.wait();
-    return packed;
-}
-
 // llama.cpp sets each weight whole, once.
 void set_tensor(const Buffer* buffer, Tensor* weight, const void* data, size_t offset, size_t size) {
-    if (pack(*allocation_of(buffer).kernels, *weight, data, size)) {
+    if (allocation_of(buffer).kernels->pack(*weight, data)) {
         weight->extra = weight->data;
     } else {
         std::memcpy(weight->row(0) + offset, data, size);

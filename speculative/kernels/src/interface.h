@@ -41,9 +41,8 @@ struct Kernel {
 struct Kernels {
     // Null for an operation that is left to ggml.
     const Kernel* (*choose)(const Tensor& op);
-    // Fills one of so many parts of a weight from the file's bytes. False, with nothing done, for a weight that must
-    // keep the file's layout.
-    bool (*pack)(const Tensor& weight, const void* source, size_t part, size_t parts);
+    // Fills a weight from the file's bytes. False, with nothing done, for one that must keep the file's layout.
+    bool (*pack)(const Tensor& weight, const void* source);
     // Gives a packed weight the file's layout again.
     void (*unpack)(const Tensor& weight);
 };

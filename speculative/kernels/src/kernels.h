@@ -19,7 +19,7 @@ namespace forerun {
 struct Multiplier {
     Layout layout;
     Kernel kernel;
-    bool (*pack)(const Tensor&, const void*, size_t, size_t);
+    bool (*pack)(const Tensor&, const void*);
     void (*unpack)(const Tensor&);
 };
 
@@ -70,9 +70,7 @@ const Kernel* choose(const Tensor& op) {
 
 constexpr Kernels KERNELS{
     choose,
-    [](const Tensor& weight, const void* source, size_t part, size_t parts) {
-        return multiplier_of(weight.type)->pack(weight, source, part, parts);
-    },
+    [](const Tensor& weight, const void* source) { return multiplier_of(weight.type)->pack(weight, source); },
     [](const Tensor& weight) { multiplier_of(weight.type)->unpack(weight); },
 };
 

@@ -131,10 +131,9 @@ public:
         });
     }
 
-    static bool pack(const Tensor& weight, const void* source, size_t part, size_t parts) {
+    static bool pack(const Tensor& weight, const void* source) {
         if (weight.ne[1] % LANES) return false;
-        const size_t each = LANES * weight.nb[1], panels = weight.nb[3] * weight.ne[3] / each;
-        for (size_t at = panels * part / parts * each; at < panels * (part + 1) / parts * each; at += each) {
+        for (size_t at = 0; at < weight.nb[3] * weight.ne[3]; at += LANES * weight.nb[1]) {
             pack_panel<LAYOUT>(static_cast<const char*>(source) + at, weight.nb[1], LANES, weight.ne[0] / LAYOUT.values,
                                weight.row(0) + at);
         }

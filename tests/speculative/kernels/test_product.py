@@ -131,9 +131,3 @@ def test_beside_a_device_ggml_takes_a_single_token_on_unpacked_weights(kernels, 
     with Operations(kernels, beside_device=True) as ops:
         product = ops.op("mul_mat", ops.tensor(weights, Type.F32, buffer=buffer), ops.tensor(x))
         assert_product(ops.values(product, ours=ours), weights.view(np.float32), x)
-
-
-def test_a_matrix_that_several_threads_pack_is_whole(kernels):
-    rng = np.random.default_rng(5)
-    weights, x = random_weights(rng, Type.F32, (16 * 131, 1024)), activations(rng, (1, 1024))
-    assert_product(multiply(kernels, Type.F32, weights, x), weights.view(np.float32), x)
