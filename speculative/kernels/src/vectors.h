@@ -2,7 +2,16 @@
 // FORERUN_LANES is 8 for AVX2 or 16 for AVX-512, and FORERUN_VNNI says whether bytes multiply into 32 bits directly.
 #pragma once
 
+// GCC 12 warns of the undefined vectors in its own AVX-512 header (its bug 105593).
+#if __GNUC__ == 12
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #include <immintrin.h>
+#pragma GCC diagnostic pop
+#else
+#include <immintrin.h>
+#endif
 
 #include <algorithm>
 #include <array>
