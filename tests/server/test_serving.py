@@ -121,7 +121,10 @@ def test_sigterm_drains_for_a_bounded_time_and_saves_the_cache(models, tmp_path)
         assert chat(server, "say 100 " + "p" * 2000, max_tokens=1)["timings"]["cache_n"] > 2000
 
 
-def test_sighup_drains_and_a_half_sent_body_gets_a_503(models):
+def test_sighup_drains_and_a_half_sent_body_gets_a_503(models, request):
+    # Under nohup the server would inherit an ignored SIGHUP, and rightly go on.
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
     with scripted(models) as server, ThreadPoolExecutor() as pool, connect(server) as half_sent:
         half_sent.sendall(raw_request(chat_body("say 1"))[:-5])
         running = pool.submit(chat, server, "say 50")
