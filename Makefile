@@ -8,7 +8,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 INSTALL = @$(or $(PYTHON),$(error Forerun needs Python 3.11 or newer. Install it, or pass PYTHON=/path/to/python)) \
 	scripts/install.py $(VENV)
 PYTEST = $(BIN)/pytest $(PYTEST_ARGS)
-SUITES = test-real test-drafters test-kernels test-templates test-harnesses test-device test-cards test-router test-cluster test-page test-image test-package test-importer test-vision test-peer test-scoring
+SUITES = test-real test-calls test-drafters test-kernels test-templates test-harnesses test-device test-cards test-router test-cluster test-page test-image test-package test-importer test-vision test-peer test-scoring
 
 .PHONY: help install serve test lint bench bench-kernels bench-router bench-image gpu-bundle test-gpu docs screenshot constraints soak fuzz $(SUITES)
 # The targets share one virtual environment.
@@ -36,6 +36,7 @@ lint:
 	$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(BIN)/python scripts/tidy.py)
 
 test-real: ## Test with the default model
+test-calls: ## Test tool calls and thinking with SmolLM3, and score them beside LLAMA_SERVER=PATH if it is given
 test-drafters: ## Compare the trained drafters' drafts with llama-server's (needs LLAMA_SERVER=PATH)
 test-kernels: ## Test the kernels under AddressSanitizer, on every instruction set (needs clang and SIMDe)
 test-templates: ## Test with published chat templates

@@ -112,6 +112,8 @@ class Conversation:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     # None leaves each of these to the server's settings. A budget is in tokens, and -1 is unlimited.
     thinking: bool | None = None
+    # Whether the model thinks if neither the request nor a setting says.
+    thinks_unasked: bool = True
     reasoning_effort: str | None = None
     reasoning_budget: int | None = None
     reasoning_budget_message: str | None = None

@@ -9,6 +9,7 @@ from server.bench.errors import BenchError
 from server.bench.results import PREFIX, Results
 from server.bench.sides import LLAMA_SERVER
 from server.bench.summary import Cell, Row, rows
+from server.bench.workloads import AGENT
 
 _WIDTH = 880
 _MARGIN = 24
@@ -27,6 +28,7 @@ _TITLES = {
     "code": "New code",
     "story": "Story",
     "run": "Several turns",
+    AGENT: "A real agent",
     "mixed": "Mixed",
 }
 _DEPTH_TITLES = {"shallow": "Short context", "deep": "Over 2,000 tokens deep"}
@@ -51,7 +53,7 @@ class _Bar:
 
 
 def _includes_prompts(cell: Cell) -> bool:
-    return cell.clients > 1 or cell.category == "run"
+    return cell.clients > 1 or cell.category in ("run", AGENT)
 
 
 def _bars(cell_rows: Sequence[Row], results: Results) -> list[_Bar]:

@@ -93,7 +93,9 @@ def read_reply(arrivals: Sequence[Arrival]) -> Reply:
             delta = choice.get("delta") or {}
             thought = delta.get("reasoning_content") or delta.get("reasoning") or ""
             thought_length += len(thought)
-            if text := thought + (delta.get("content") or ""):
+            calls = (call.get("function") or {} for call in delta.get("tool_calls") or ())
+            called = "".join((call.get("name") or "") + (call.get("arguments") or "") for call in calls)
+            if text := thought + (delta.get("content") or "") + called:
                 pieces.append((at, text))
             if choice.get("finish_reason"):
                 end = at

@@ -61,7 +61,15 @@ def trials_of(stage: Stage) -> list[Trial]:
 
 def context_for(stage: Stage, slots: int = 1) -> int:
     """No more than the stage needs, because several servers are in memory at once."""
-    return max(4096, max(stage.clients, slots) * (3072 if stage.depth == "deep" else 1024))
+    # A token of JSON or code is seldom under three characters.
+    recorded = (len(turn.prompt) // 3 + turn.max_tokens for turn in _turns(stage) if turn.recorded)
+    return max(
+        4096, slots * max(recorded, default=0), max(stage.clients, slots) * (3072 if stage.depth == "deep" else 1024)
+    )
+
+
+def _turns(stage: Stage) -> list[Turn]:
+    return [turn for trial in stage.trials for case in trial.cases for turn in case.turns]
 
 
 def has_room_for_another(servers: int, memory_before: int, memory_now: int) -> bool:
@@ -121,7 +129,7 @@ async def _ready(side: Side, setup: Setup, stage: Stage) -> AsyncIterator[_Conte
                 connection = connect(server.url)
             endpoint = await stack.enter_async_context(connection)
             # A server that refuses schemas can still run the other categories.
-            edits = any(turn.edit for trial in stage.trials for case in trial.cases for turn in case.turns)
+            edits = any(turn.edit for turn in _turns(stage))
             await _converse(endpoint, _WARM_UP if edits else Case("", "", _WARM_UP.turns[:1]), "shallow")
         except BenchError as error:
             raise BenchError(f"{side.name}: {error}") from None

@@ -8,9 +8,9 @@ from statistics import fmean, geometric_mean
 from typing import Any
 
 from server.bench.results import PREFIX, Measurement, Results, TrialResult
-from server.bench.workloads import DEPTHS, Depth
+from server.bench.workloads import AGENT, DEPTHS, Depth
 
-AGENT_CATEGORIES = ("rewrite", "edit", "extract")
+COPYING_CATEGORIES = ("rewrite", "edit", "extract")
 _BUSY_CORES = 0.05
 
 # Higher is better. None where the replies do not say.
@@ -48,7 +48,7 @@ def deciding_rate(category: str, clients: int) -> tuple[str, Rate]:
         return "latency", finish_rate
     if clients > 1:
         return "total tokens/s", total_rate
-    return ("latency", finish_rate) if category == "run" else ("generation", generation_rate)
+    return ("latency", finish_rate) if category in ("run", AGENT) else ("generation", generation_rate)
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ class Headline:
 def headlines(results: Results) -> list[Headline]:
     cells = by_cell(results.trials)
     solo = [cell for cell in cells if cell.clients == 1]
-    agent = [cell for cell in solo if cell.category in AGENT_CATEGORIES]
+    agent = [cell for cell in solo if cell.category in COPYING_CATEGORIES]
     groups: list[tuple[str, tuple[str, Rate], list[Cell]]] = []
     if len(kinds := dict.fromkeys(cell.category for cell in agent)) > 1:
         groups.append((" + ".join(kinds), ("generation", generation_rate), agent))

@@ -33,7 +33,11 @@ class Prepared:
 
     def decoder(self, sampling: SamplingParams, max_tokens: int | None) -> ReplyDecoder:
         """Each choice needs its own."""
-        return ReplyDecoder(self.setup, Sampler(self.setup.vocabulary, sampling, text_only(self.tokens)), max_tokens)
+        setup, constraints = self.setup, self.setup.constraints
+        if sampling.ignore_eos:
+            banned = (*constraints.banned, *constraints.turn_openers)
+            setup = replace(setup, constraints=replace(constraints, banned=banned))
+        return ReplyDecoder(setup, Sampler(setup.vocabulary, sampling, text_only(self.tokens)), max_tokens)
 
 
 class ChatFormat:
@@ -54,12 +58,13 @@ class ChatFormat:
             "supports_typed_content": traits.content_as_parts,
             "supports_system_role": traits.system,
             "supports_tools": traits.lists_tools,
-            "supports_tool_calls": traits.tool_role,
+            "supports_tool_calls": traits.writes_calls,
             "supports_parallel_tool_calls": traits.parallel_calls,
-            "supports_object_arguments": traits.tool_role and traits.arguments != "text",
+            "supports_object_arguments": traits.writes_calls and traits.arguments != "text",
             "supports_preserve_reasoning": traits.reasoning_key is not None,
             "supports_reasoning_effort": bool(traits.switches.efforts),
         }
+        self.thinks = traits.thinks
         thoughts = f"thoughts start with {traits.thinking.open}" if traits.thinks else "it has no thoughts"
         logger.info("Chat template: tool calls use the %s dialect, and %s.", self.dialect_name, thoughts)
 

@@ -20,6 +20,8 @@ from speculative.internal import tokenize_continuation
 
 _EXAMPLE_CALLS = [("name", {"a": "b", "c": 1})] * 2
 _MAX_NAME_LENGTH = 256
+# A model whose thought is closed in mid-sentence finishes that sentence in its answer.
+_OUT_OF_TIME = "\n\nTime is up, so I will give the answer now.\n"
 
 
 class ReplySetups:
@@ -40,15 +42,18 @@ class ReplySetups:
 
     def make(self, request: GenerationRequest, opening: Opening | None, scope: str) -> ReplySetup:
         """There is no opening for a raw prompt."""
+        hidden = frozenset() if self._settings.special else self._hidden
+        in_stops = {token for stop in request.stop for token in self._tokens_in(stop)}
         if opening and isinstance(request.input, Conversation):
             shape, constraints = self._for_chat(request, request.input, opening, scope)
+            # Where a stop string or --special has a use for such a token, it is not silent.
+            openers = hidden & {token for start in opening.traits.turn_starts for token in self._tokens_in(start)[:1]}
+            constraints = replace(constraints, turn_openers=openers - in_stops)
         else:
             shape, constraints = ReplyShape(), Constraints()
             if request.output_format:
                 grammar = self._grammars.get(ReplyRules(GENERIC, {}, output_format=request.output_format), scope)
                 constraints = Constraints(grammar.start, binding=True)
-        hidden = frozenset() if self._settings.special else self._hidden
-        in_stops = {self._vocabulary.special_tokens[s] for stop in request.stop for s in self._special.findall(stop)}
         asked = request.input.reasoning_format if isinstance(request.input, Conversation) else None
         thoughts = asked or self._settings.reasoning_format
         return ReplySetup(
@@ -116,8 +121,9 @@ class ReplySetups:
             thought_close=self._thought_endings(thinking, "", may_call=bool(tools))[0],
         )
         if constraints.reasoning_budget is not None:
-            message = conversation.reasoning_budget_message
-            message = self._settings.reasoning_budget_message if message is None else message
+            own = _OUT_OF_TIME if constraints.reasoning_budget else ""
+            given = conversation.reasoning_budget_message, self._settings.reasoning_budget_message, own
+            message = next(each for each in given if each is not None)
             endings = self._thought_endings(thinking, message, may_call=bool(tools))
             constraints = replace(constraints, thought_endings=endings)
         if tools or binding:
@@ -134,9 +140,16 @@ class ReplySetups:
             return ReplyShape(), constraints if binding and not opening.in_thought else Constraints()
         return shape, constraints
 
+    def _tokens_in(self, text: str) -> list[int]:
+        """The special tokens that it spells, but for those that end a turn."""
+        tokens = (self._vocabulary.special_tokens[spelling] for spelling in self._special.findall(text))
+        return [token for token in tokens if token not in self._vocabulary.end_tokens]
+
     def _call_tokens(self, dialect: Dialect) -> tuple[int, ...]:
-        token = self._vocabulary.special_tokens.get(dialect.tag)
-        return () if token is None else (token,)
+        """A model that may not open a call reaches for the tag that is most like it."""
+        known = self._vocabulary.special_tokens
+        tags = (dialect.tag, dialect.closing_tag) if dialect.inline else ()
+        return tuple(known[tag] for tag in tags if tag in known)
 
     def _budget(self, conversation: Conversation) -> int | None:
         given = conversation.reasoning_budget

@@ -18,10 +18,10 @@ from server.bench import sides as known
 from server.bench.launch import Launcher
 from server.bench.results import Results, TrialResult, write_whole
 from server.bench.runner import Observer, Setup, run_schedule, trials_of
-from server.bench.schedule import Decks, Stage, make_schedule
+from server.bench.schedule import Decks, Stage, Trial, make_schedule
 from server.bench.summary import document
 from server.bench.tables import plain_console, trial_line
-from server.bench.workloads import BUILT_IN, CATEGORIES, DEPTHS, load_cases
+from server.bench.workloads import AGENT, BUILT_IN, CATEGORIES, DEPTHS, load_cases, load_recorded
 from server.cli.bench_results import add_output_arguments, show
 from server.errors import UsageError
 from server.models import DEFAULT_MODEL, pull
@@ -60,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--clients", type=list_of(at_least(1)), default="1,4", metavar="LIST", help="default: %(default)s")
     add("--repeats", type=at_least(1), default=2, metavar="N", help="inputs for each kind of work (default: 2)")
     add("--inputs", type=list_of(str), metavar="LIST", help="only the inputs with these names")
+    add("--requests", type=user_path, nargs="+", metavar="FILE", help="send a harness's recorded chat requests instead")
     add("--workloads", type=user_path, default=BUILT_IN, metavar="FOLDER", help="your own CATEGORY.toml files")
 
     parser.add_argument("-o", "--output", type=user_path, metavar="FILE", help="save JSON, after every trial")
@@ -72,9 +73,12 @@ def main(argv: list[str]) -> int:
     sides = _sides(arguments)
     started = [side for side in sides if isinstance(side, known.StartedSide)]
     restartable = len(started) == len(sides)
-    schedule = make_schedule(
-        _decks(arguments), arguments.depths, arguments.clients, arguments.repeats, can_restart=restartable
-    )
+    if arguments.requests:
+        schedule = [Stage("shallow", 1, (Trial(AGENT, (load_recorded(path),)),)) for path in arguments.requests]
+    else:
+        schedule = make_schedule(
+            _decks(arguments), arguments.depths, arguments.clients, arguments.repeats, can_restart=restartable
+        )
     launcher = _launcher(started, arguments) if started else None
     setup = Setup(sides, launcher, arguments.ctx_size, arguments.at_once, _api_key(arguments), arguments.model_name)
     results = Results(

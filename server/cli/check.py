@@ -22,7 +22,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(argv: list[str]) -> int:
-    description = "Load a model as `serve` would. Check its memory and its logits, and time it. Fails if a check does."
+    description = "Load a model as `serve` would. Check its memory and its logits, time it, and try a tool call."
     settings, arguments = parse(
         ServerSettings, argv, prog="forerun check", description=description, extend=_add_arguments
     )
@@ -40,6 +40,7 @@ def _run(settings: ServerSettings) -> dict[str, Any]:
     # After the config file's variables are set, which llama.cpp reads as it loads.
     from server.bench.machine import describe_machine
     from server.bench.workloads import background
+    from server.cli.trial_calls import trial_calls
     from server.models import resolve_models
     from speculative.internal import CheckedEngine
 
@@ -58,6 +59,7 @@ def _run(settings: ServerSettings) -> dict[str, Any]:
             "checks": [asdict(finding) for finding in findings],
             "pass_ms": {rows: round(1000 * seconds, 2) for rows, seconds in checked.pass_seconds(text).items()},
             "speed": _speeds(engine, settings),
+            "tool_calls": [asdict(trial) for trial in trial_calls(engine, settings)],
         }
 
 
@@ -86,4 +88,7 @@ def _lines(report: dict[str, Any]) -> list[str]:
             f"Tokens a second, {name}: {plain['generated_per_second']:.1f} plain, {drafts['generated_per_second']:.1f} "
             f"with drafts ({drafts['accepted']} of {drafts['drafted']} kept); prompt {plain['prompt_per_second']:.0f}"
         )
+    for trial in report["tool_calls"]:
+        outcome = "clean" if trial["clean"] else "not clean"
+        lines.append(f"A tool call, thinking {'on' if trial['thinking'] else 'off'}: {outcome}: {trial['detail']}")
     return [*lines, "", "All checks passed." if report["passed"] else "A check failed. Please report this output."]

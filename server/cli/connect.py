@@ -116,7 +116,8 @@ def _ask(url: str, key: str, name: str | None) -> Endpoint:
         if props.is_success and props.json().get("total_slots") == 0:
             raise CommandError(f"{model['id']} only embeds or ranks, and cannot write text for an agent")
         reads_images = props.is_success and props.json()["modalities"]["vision"]
-        return Endpoint(url, str(model["id"]), int(model["context_length"]), needs_key, reads_images)
+        thinks = props.is_success and props.json().get("chat_thinks", False)
+        return Endpoint(url, str(model["id"]), int(model["context_length"]), needs_key, reads_images, thinks)
     except (ValueError, LookupError, TypeError):
         raise CommandError(f"{url} is not a Forerun server: /v1/models names no model and context") from None
 

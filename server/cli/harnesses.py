@@ -21,6 +21,8 @@ class Endpoint:
     needs_key: bool = False
     # A harness sends images only to a model that it has been told can read them.
     reads_images: bool = False
+    # Nor does it let the user choose the effort, or turn thinking off, for a model that it believes cannot think.
+    thinks: bool = False
     # Only pi has a choice.
     protocol: str = "chat"
 
@@ -41,12 +43,15 @@ class Setup:
 
 
 def pi(server: Endpoint) -> Setup:
-    images = {"input": ["text", "image"]} if server.reads_images else {}
+    model = {"id": server.model, "contextWindow": server.context, "maxTokens": server.output}
+    model |= {"input": ["text", "image"]} if server.reads_images else {}
+    # With no word for "off", pi sends no effort at all, and the model thinks.
+    model |= {"reasoning": True, "thinkingLevelMap": {"off": "none"}} if server.thinks else {}
     provider = {
         "baseUrl": server.url if server.protocol == "messages" else f"{server.url}/v1",
         "api": PI_PROTOCOLS[server.protocol],
         "apiKey": KEY_VARIABLE if server.needs_key else "none",
-        "models": [{"id": server.model, "contextWindow": server.context, "maxTokens": server.output, **images}],
+        "models": [model],
     }
     # pi's own figures, 16384 and 20000, would leave a smaller context nothing to compact.
     compaction = {"compaction": {"reserveTokens": server.output, "keepRecentTokens": server.output}}
@@ -60,12 +65,14 @@ def pi(server: Endpoint) -> Setup:
 
 def opencode(server: Endpoint) -> Setup:
     key = {"apiKey": f"{{env:{KEY_VARIABLE}}}"} if server.needs_key else {}
-    images = {"modalities": {"input": ["text", "image"], "output": ["text"]}} if server.reads_images else {}
+    model: dict[str, Any] = {"limit": {"context": server.context, "output": server.output}}
+    model |= {"modalities": {"input": ["text", "image"], "output": ["text"]}} if server.reads_images else {}
+    model |= {"reasoning": True, "variants": {"none": {"reasoningEffort": "none"}}} if server.thinks else {}
     provider = {
         "name": "Forerun",
         "npm": "@ai-sdk/openai-compatible",
         "options": {"baseURL": f"{server.url}/v1", **key},
-        "models": {server.model: {"limit": {"context": server.context, "output": server.output}, **images}},
+        "models": {server.model: model},
     }
     return Setup(
         _json({"model": f"forerun/{server.model}", "provider": {"forerun": provider}}),
@@ -110,7 +117,9 @@ def claude_code(server: Endpoint) -> Setup:
 
 def aider(server: Endpoint) -> Setup:
     model = f"openai/{server.model}"
-    options = {"model": model, "openai-api-base": f"{server.url}/v1"}
+    options: dict[str, Any] = {"model": model, "openai-api-base": f"{server.url}/v1"}
+    # Otherwise it drops `--reasoning-effort` for a model that is not on its own list.
+    options |= {"check-model-accepts-settings": False} if server.thinks else {}
     options |= {} if server.needs_key else {"openai-api-key": "none"}
     limits = {"max_input_tokens": server.context - server.output, "max_output_tokens": server.output}
     return Setup(

@@ -65,6 +65,7 @@ class Preparer:
                 cache_prompt=request.cache_prompt and not decoder.scorer,
                 scorer=decoder.scorer,
                 slot=request.slot,
+                overruled=lambda: decoder.overruled,
             )
 
         return [job(choice) for choice in choices]

@@ -21,7 +21,7 @@ class ChatSettings(Settings):
     special: bool = setting(False, "Spell out control tokens in replies.", flags=("-sp",))
 
     reasoning: Literal["on", "off", "auto"] = setting(
-        "auto", "Whether a model that can think does so. `auto` is on.", flags=("-rea",)
+        "auto", "Whether a model that can think does so. `auto` is on, except on Messages.", flags=("-rea",)
     )
     reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] = setting(
         "auto",
@@ -32,11 +32,14 @@ class ChatSettings(Settings):
     reasoning_budget: int = setting(
         -1, "The most tokens of reasoning in a reply; -1 is unlimited.", env="LLAMA_ARG_THINK_BUDGET", ge=-1
     )
-    reasoning_budget_message: str = setting(
-        "", "Text that ends reasoning when its budget runs out.", env="LLAMA_ARG_THINK_BUDGET_MESSAGE"
+    reasoning_budget_message: str | None = setting(
+        None,
+        "Text that ends reasoning when its budget runs out. Unset, a sentence says that the answer comes now.",
+        env="LLAMA_ARG_THINK_BUDGET_MESSAGE",
     )
     reasoning_preserve: bool = setting(True, "Ask the template to keep the reasoning of earlier turns.")
 
+    tool_dialect: str = setting("auto", "How the model writes tool calls, such as hermes. `auto` asks its template.")
     stream_tool_arguments: bool = setting(
         False, "Stream a call's arguments as they form. Some harnesses then run a call that was cut off."
     )

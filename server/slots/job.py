@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -85,6 +86,8 @@ class Job:
     messages: tuple[MessageStart, ...] = ()
     # Those whose stand-ins are in the prompt.
     images: tuple[Image, ...] = ()
+    # For the log: how many tokens that the model was sure of its decoder has refused.
+    overruled: Callable[[], int] = lambda: 0
 
     def __post_init__(self) -> None:
         # The order of arrival.

@@ -29,10 +29,13 @@ def log_ending(job: Job, how: str) -> None:
         "written_per_second": _speed(written - 1, usage.generation_seconds),
         "drafted": sum(usage.drafted.values()),
         "kept": sum(usage.accepted.values()),
+        "overruled": job.overruled(),
     }
     line = (
         "Slot {slot} {outcome}: reused {reused}, read {read} at {read_per_second}/s, "
         "wrote {written} at {written_per_second}/s, kept {kept} of {drafted} drafted"
+        + ", overruled {overruled}"
+        * bool(fields["overruled"])
     ).format(**fields)
     logger.info("%s.%s", line, job.reuse and f" {job.reuse}", extra={**job.tag, "fields": fields})
 

@@ -19,6 +19,7 @@ CONTROL = [
     *["<|im_end|>", "<|im_start|>", "<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|end|>", "<|call|>"],
     *["<|return|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]", "<|tool_call>"],
     *["<tool_call|>", "<｜tool▁sep｜>", "<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>", "<|tool_call_begin|>"],
+    *["<|begin|>", "<|message_model|>", "<|open|>", "<|close|>", "<|sep|>"],
 ]
 USER_DEFINED = ["<think>", "</think>", "<tool_call>", "</tool_call>", '<|"|>', "<|channel>", "<channel|>", "<table>"]
 # Tokens that straddle the edges of frames, as those of real vocabularies do.
@@ -167,10 +168,10 @@ def written_reply(chat, tools, message):
     results = [result("done", index) for index in range(len(message.tool_calls))]
     prepared = chat.prepare(request(user("zq"), message, *results, tools=tools))
     dialect, rendered = prepared.setup.shape.dialect, prepared.text.partition("zq")[2]
-    text = rendered[rendered.index(dialect.tag) :]
+    text = rendered[rendered.index(dialect.tag) if dialect.inline else dialect.opener.regex.search(rendered).start() :]
     text = text.replace("[TOOL_RESULTS]", "done")
     ends = (dialect.end or dialect.close).text.split()
-    if ends and ends[-1] != "}":
+    if ends and not ends[-1].endswith("}"):
         before_result = text[: text.index("done")]
         return text[: before_result.rindex(ends[-1][-12:]) + len(ends[-1][-12:])]
     return text[: text.rindex("}", 0, text.index("done")) + 1]

@@ -64,6 +64,48 @@ _HARMONY = (
     "{% endif %}{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
 )
 
+_OBJECT = f'{{{{ "{{" }}}}"name": "{_NAME}", "arguments": {_JSON}}}'
+
+
+def _json_list(before, after="", call=_OBJECT, **more):
+    return _template(call, before=f"{before}[", between=", ", after=f"]{after}", **more)
+
+
+def _block_of_tags(tag, after_name="", **more):
+    calls, call, key, value = map(tag.format, ("tool_calls", "tool_call", "arg_key", "arg_value"))
+    return _template(
+        f"<{call}>{_NAME}{after_name}\n{_EACH_ARGUMENT}<{key}>{{{{ k }}}}</{key}>\n<{value}>{_RAW}</{value}>\n"
+        f"{{% endfor %}}</{call}>\n",
+        before=f"<{calls}>\n",
+        after=f"</{calls}>",
+        **more,
+    )
+
+
+def _message_run(start, thought, answer, close, call, *, before="", between=""):
+    return (
+        _TOOLS + "{% for m in messages %}{% if m.role == 'assistant' %}"
+        "{% if m.reasoning_content %}" + start + thought + "{{ m.reasoning_content }}" + close + "{% endif %}"
+        "{% if m.content %}" + start + answer + "{{ m.content }}" + close + "{% endif %}"
+        "{% if m.tool_calls %}" + start + before + "{% for c in m.tool_calls %}" + call
+        + "{% if not loop.last %}" + between + "{% endif %}{% endfor %}{% endif %}"
+        "{% else %}<|im_start|>{{ m.role }}\n{{ m.content }}{% endif %}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}" + start + "{% endif %}"
+    )  # fmt: skip
+
+
+def _attributes(call, parameter):
+    return (
+        f'<{call} name="{_NAME}">\n{_EACH_ARGUMENT}<{parameter} name="{{{{ k }}}}">{_RAW}</{parameter}>\n'
+        f"{{% endfor %}}</{call}>"
+    )
+
+
+def telling(instructions):
+    """Like SmolLM3's: it shows the tools and may say how to call them, but writes no earlier call."""
+    return _template("", think=None).replace("Tools: ", instructions)
+
+
 TEMPLATES = {
     "generic": (
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -133,10 +175,59 @@ TEMPLATES = {
         after="<|tool_calls_section_end|>",
     ),
     "minimax-m2": _template(
-        f'<invoke name="{_NAME}">\n{_EACH_ARGUMENT}<parameter name="{{{{ k }}}}">{_RAW}</parameter>\n'
-        "{% endfor %}</invoke>\n",
-        before="<minimax:tool_call>\n",
-        after="</minimax:tool_call>",
+        _attributes("invoke", "parameter") + "\n", before="<minimax:tool_call>\n", after="</minimax:tool_call>"
+    ),
+    "minicpm5": _template(_attributes("function", "param"), between="\n"),
+    "minimax-m1": _template(_OBJECT + "\n", before="<tool_calls>\n", after="</tool_calls>"),
+    "gigachat-3.1": _template(f"<|function_call|>{_OBJECT}", think=None),
+    "gigachat-3": _template(f"<|message_sep|>\n\nfunction call<|role_sep|>\n{_OBJECT}", think=None),
+    "functionary-3.1": _template(f"<function={_NAME}>{_JSON}</function>", think=None),
+    "nemotron-v2": _json_list("<TOOLCALL>", "</TOOLCALL>"),
+    "firefunction": _json_list(" functools", think=None),
+    "apriel": _json_list(
+        "<tool_calls>", "</tool_calls>", think=("Here are my reasoning steps:\n", "\n[BEGIN FINAL RESPONSE]\n")
+    ),
+    "apertus": _json_list(
+        "<|tools_prefix|>",
+        "<|tools_suffix|>",
+        f'{{{{ "{{" }}}}"{_NAME}": {_JSON}}}',
+        think=("<|inner_prefix|>", "<|inner_suffix|>"),
+    ),
+    "cohere": _json_list(
+        "<|START_ACTION|>",
+        "<|END_ACTION|>",
+        f'{{{{ "{{" }}}}"tool_call_id": "{{{{ loop.index0 }}}}", "tool_name": "{_NAME}", "parameters": {_JSON}}}',
+        think=("<|START_THINKING|>", "<|END_THINKING|>"),
+    ),
+    "granite-3": telling("Answer with <|tool_call|> and a JSON list, to use any of: "),
+    "lfm2": telling("List of tools: "),
+    "hy3": _block_of_tags(
+        "{}:opensource", "<tool_sep:opensource>", think=("<think:opensource>", "</think:opensource>")
+    ),
+    "k2-horizon": _block_of_tags("ifm|{}", think=("<ifm|think>", "</ifm|think>")),
+    "kimi-k3": _template(
+        f'<|open|>call tool="{_NAME}" index="{{{{ loop.index }}}}"<|sep|>{_EACH_ARGUMENT}<|open|>argument '
+        f"""key="{{{{ k }}}}" type="{{{{ 'string' if v is string else 'object' }}}}"<|sep|>{_RAW}"""
+        "<|close|>argument<|sep|>{% endfor %}<|close|>call<|sep|>",
+        before="<|close|>response<|sep|><|open|>tools<|sep|>",
+        after="<|close|>tools<|sep|><|close|>message<|sep|>",
+        think=("<|open|>think<|sep|>", "<|close|>think<|sep|><|open|>response<|sep|>"),
+    ),
+    "solar": _message_run(
+        *("<|begin|>assistant", "<|think|>", "<|content|>", "<|end|>"),
+        f"<|tool_call:begin|>{{{{ c.id }}}}<|tool_call:name|>{_NAME}<|tool_call:args|>{_JSON}<|tool_call:end|>",
+        before="<|tool_calls|>",
+    ),
+    "inkling": _message_run(
+        *("<|message_model|>", "<|content_thinking|>", "<|content_text|>", "<|end_message|>"),
+        f'{_NAME}<|content_invoke_tool_json|>{{{{ "{{" }}}}"name":"{_NAME}","args":{_JSON}}}<|end_message|>',
+        between="<|message_model|>",
+    ),
+    "muse": _message_run(
+        *("<|start|>assistant", " to=self<|message|>", " to=user<|message|>", "<|eom|>"),
+        f" to={_NAME}<|message|><atem:function_calls>\n{_attributes('atem:invoke', 'atem:parameter')}"
+        "\n</atem:function_calls>",
+        between="<|eom|><|start|>assistant",
     ),
 }
 

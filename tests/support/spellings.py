@@ -5,6 +5,7 @@ import string
 from decimal import Decimal
 
 from server.chat.syntax.arguments.bare_keys import BareKeys
+from server.chat.syntax.arguments.keywords import Keywords
 from server.chat.syntax.arguments.tagged import Tagged
 
 _SPACES = ["", "", "", " ", "  ", "\t", "\n", "\n    ", "\r\n\t"]
@@ -35,6 +36,11 @@ class Speller:
         syntax = dialect.arguments
         if isinstance(syntax, Tagged):
             written = "".join(self.tag(syntax, key, item) for key, item in self.shuffled(arguments))
+        elif isinstance(syntax, Keywords):
+            written = ",".join(
+                f"{self.space()}{key}={self.spaced(item, None)}" for key, item in self.shuffled(arguments)
+            )
+            written = written.rstrip()
         else:
             written = self.value(arguments, syntax if isinstance(syntax, BareKeys) else None)
         example = {"k": "v"}

@@ -117,6 +117,7 @@ def _writing_props(service: Served) -> dict[str, Any]:
         "chat_template": service.chat.template_source,
         "chat_template_caps": service.chat.capabilities,
         "chat_dialect": service.chat.dialect_name,
+        "chat_thinks": service.chat.thinks,
         "engine": service.engine.description,
     }
 

@@ -243,6 +243,7 @@ class Props(Shape):
     chat_template: str | None = None
     chat_template_caps: dict[str, bool] | None = None
     chat_dialect: str | None = None
+    chat_thinks: bool | None = None
     bos_token: str
     eos_token: str
     build_info: str

@@ -8,6 +8,7 @@ A file holds `[[case]]` tables. A case has a `name` and one or more `[[case.turn
 - `max_tokens`, optional: it may also stand once, at the top of the file.
 """
 
+import json
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,8 +18,11 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from server.bench.errors import BenchError
+from server.bench.traces.values import read_values
 
 BUILT_IN = Path(__file__).parent
+# The category of requests that a harness has really sent.
+AGENT = "agent"
 CATEGORIES = ("rewrite", "edit", "extract", "code", "story", "run")
 Depth = Literal["shallow", "deep"]
 DEPTHS: tuple[Depth, ...] = ("shallow", "deep")
@@ -33,6 +37,9 @@ _EDIT_RULES = (
     'Reply with one JSON object. "path" is the path of the file. "old_string" is the code to replace, copied exactly '
     'from the file, without the line numbers. "new_string" is the same code with the change made.'
 )
+_OWN_FIELDS = ("model", "max_tokens", "max_completion_tokens")
+# So that one sampled reply that rambles does not decide a run.
+_RECORDED_TOKENS = 1024
 _SYSTEM = "You are a careful assistant. Do exactly what the user asks."
 
 
@@ -41,6 +48,8 @@ class Turn:
     prompt: str
     max_tokens: int
     edit: bool = False
+    # The prompt is a whole request, as JSON.
+    recorded: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,6 +96,19 @@ def load_cases(category: str, folder: Path = BUILT_IN) -> tuple[Case, ...]:
     )
 
 
+def load_recorded(path: Path) -> Case:
+    """A harness's chat requests, in the order in which it sent them."""
+    turns = []
+    for line, body in read_values(path):
+        if not isinstance(body, dict) or not isinstance(body.get("messages"), list):
+            raise BenchError(f'{path}, line {line}: expected a chat request, with "messages"')
+        body = {name: value for name, value in body.items() if name not in _OWN_FIELDS}
+        turns.append(Turn(json.dumps({"seed": 0} | body), _RECORDED_TOKENS, recorded=True))
+    if not turns:
+        raise BenchError(f"{path} holds no request")
+    return Case(AGENT, path.stem, tuple(turns))
+
+
 def _turn(table: _TurnTable, max_tokens: int) -> Turn:
     parts = [table.prompt.strip()]
     if table.file:
@@ -107,11 +129,16 @@ def system_prompt(depth: Depth) -> str:
 
 
 def request_body(case: Case, depth: Depth, replies: Sequence[str] = ()) -> dict[str, Any]:
-    """The greedy chat request for the turn that follows `replies`, which are the model's own earlier ones."""
+    """The chat request for the turn that follows `replies`, which are the model's own earlier ones.
+
+    A recorded one has its own history and sampling. The others are greedy.
+    """
+    turn = case.turns[len(replies)]
+    if turn.recorded:
+        return {**json.loads(turn.prompt), "max_tokens": turn.max_tokens}
     messages = [{"role": "system", "content": system_prompt(depth)}]
     for earlier, reply in zip(case.turns, replies, strict=False):
         messages += [{"role": "user", "content": earlier.prompt}, {"role": "assistant", "content": reply}]
-    turn = case.turns[len(replies)]
     messages.append({"role": "user", "content": turn.prompt})
     body: dict[str, Any] = {"messages": messages, "temperature": 0, "max_tokens": turn.max_tokens}
     if turn.edit:

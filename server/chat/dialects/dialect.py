@@ -40,6 +40,8 @@ class Dialect:
     inline: bool = True
     # Of a `bare` dialect: the tag that it does without.
     left_out: str = ""
+    # What gives away a template of this family that names none of its markers.
+    sign: str = ""
 
     @property
     def tag(self) -> str:
@@ -50,7 +52,8 @@ class Dialect:
     @cached_property
     def closing_tag(self) -> str:
         """The marker that ends a run of calls, if one does."""
-        return next((marker for marker in self.markers if (self.close + self.end).text.endswith(marker)), "")
+        last = Frame(*(self.close + self.end).parts[-1:]).text
+        return last[last.index("<") :] if last.endswith(">") else ""
 
     @cached_property
     def bare(self) -> "Dialect | None":
@@ -65,8 +68,16 @@ class Dialect:
 
     @cached_property
     def markers(self) -> frozenset[str]:
-        frames = (self.opener, self.before_name, self.after_name, self.close, self.separator or NOTHING, self.end)
-        return frozenset(self.arguments.markers.union(*(frame.markers for frame in frames)))
+        return frozenset(self.arguments.markers.union(*(frame.markers for frame in self.frames)))
+
+    @property
+    def frames(self) -> tuple[Frame, ...]:
+        return self.opener, self.before_name, self.after_name, self.close, self.separator or NOTHING, self.end
+
+    @cached_property
+    def up_to_name(self) -> Pattern:
+        """The start of a reply's first call, whatever tool it names."""
+        return regex.compile(rf"{self.opener.pattern}{self.before_name.pattern}(?P<name>[\w.-]+)")
 
     @cached_property
     def name_end(self) -> Pattern:
@@ -88,9 +99,9 @@ class Headers:
     # One part of a header; and one that shows that there is a header at all.
     parts: Pattern
     first_parts: Pattern
-    # The markers that begin a header, and the one that ends it.
+    # The markers that begin a header, each of which must be a first part; and those that end it.
     starts: tuple[str, ...]
-    body: str
+    ends: tuple[str, ...]
     is_thought: Callable[[str], bool]
 
 
@@ -107,15 +118,17 @@ class Thinking:
     native: bool = True
     # The family's levels of effort, where its templates print any word that they are given.
     efforts: tuple[str, ...] = ()
+    # The start of `open`, if models leave out the rest, which is the name of a channel.
+    short: str = ""
+    # What the model writes around its answer, and is no part of it.
+    wrappers: tuple[str, ...] = ()
 
-    @cached_property
+    @property
     def tag(self) -> str:
-        """The first marker of `open`."""
-        return self.open[: self.open.find(">") + 1] or self.open
+        return self.short or self.open
 
     @cached_property
     def openings(self) -> tuple[Pattern, ...]:
-        """Models leave out the name of a channel."""
         return tuple(Frame(text).regex for text in dict.fromkeys((self.open, self.tag)))
 
     @property
@@ -123,7 +136,7 @@ class Thinking:
         """The markers besides `close` that are not text, wherever the model writes them."""
         if self.headers:
             return tuple(self.markers - {self.close})
-        return (self.tag,) if self.native else ()
+        return (self.tag, *self.wrappers) if self.native else ()
 
     @cached_property
     def markers(self) -> frozenset[str]:

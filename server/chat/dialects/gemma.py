@@ -12,4 +12,4 @@ GEMMA = Dialect(
     close=Frame("<tool_call|>"),
     separator=Frame("<|tool_call>", "call"),
 )
-GEMMA_THINKING = Thinking("<|channel>thought", "<channel|>")
+GEMMA_THINKING = Thinking("<|channel>thought", "<channel|>", short="<|channel>")

@@ -46,8 +46,9 @@ HARMONY_THINKING = Thinking(
         parts=regex.compile("|".join((_MARKER, _RECIPIENT, _NAME, _ODD_PART))),
         first_parts=regex.compile(rf"{_MARKER}|{_RECIPIENT}|{_NAME}(?={_MARKER})"),
         starts=("<|start|>", "<|channel|>"),
-        body="<|message|>",
+        ends=("<|message|>",),
         is_thought=_is_thought,
     ),
     efforts=("low", "medium", "high"),
+    short="<|channel|>",
 )

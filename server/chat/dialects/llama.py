@@ -1,4 +1,4 @@
-"""Llama 3.1 to 3.3: the whole reply is one JSON object, with no marker."""
+"""Llama 3.1 to 3.3, whose whole reply is one JSON object with no marker; and Functionary, which is built on it."""
 
 from server.chat.dialects.dialect import JSON_NAME, Dialect
 from server.chat.syntax.frames import Frame, Varying
@@ -12,4 +12,13 @@ LLAMA = Dialect(
     close=Frame("}"),
     opener_is_sure=False,
     inline=False,
+)
+FUNCTIONARY = Dialect(
+    "functionary-3.1",
+    opener=Frame("<function"),
+    before_name=Frame("="),
+    after_name=Frame(">"),
+    close=Frame("</function>"),
+    separator=Frame("<function"),
+    opener_is_sure=False,
 )

@@ -1,4 +1,4 @@
-"""MiniMax M2: XML tags with names as attributes."""
+"""MiniMax M2 and MiniCPM5: XML tags with names as attributes."""
 
 from server.chat.dialects.dialect import Dialect
 from server.chat.syntax.arguments.tagged import Tagged
@@ -13,4 +13,14 @@ MINIMAX = Dialect(
     close=Frame("\n</invoke>"),
     separator=Frame("\n<invoke"),
     end=Frame("\n</minimax:tool_call>"),
+)
+MINICPM = Dialect(
+    "minicpm5",
+    opener=Frame("<function"),
+    before_name=Frame(' name="'),
+    after_name=Frame('">'),
+    arguments=Tagged(Frame('<param name="'), Frame('">'), "</param>", ("</function>",), cdata=True),
+    close=Frame("</function>"),
+    separator=Frame("\n<function"),
+    opener_is_sure=False,
 )

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from server.chat.dialects import GENERIC, THINK, Dialect
+from server.chat.dialects import THINK, Dialect
 from server.chat.prompt.traits import TemplateTraits
 from server.chat.prompt.turns import Turn
 from server.chat.syntax.arguments.base import to_json
@@ -28,7 +28,7 @@ def normalise(
 
     rest = _late_system(rest, traits)
     rest = _stray_results(rest, traits)
-    rest = _calls_as_text(rest, traits) if traits.dialect is GENERIC else _native_calls(list(rest), traits)
+    rest = _native_calls(list(rest), traits) if traits.writes_calls else _calls_as_text(rest, traits)
     rest = _reasoning_as_text(list(rest), traits, keep_all=keep_reasoning)
     body = list(_in_turn(rest, traits))
 

@@ -6,7 +6,7 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any, get_args
 
-from server.chat.dialects import DIALECTS, THINKING, Dialect
+from server.chat.dialects import DIALECTS, GENERIC, THINKING, Dialect
 from server.chat.prompt.switches import find_switches
 from server.chat.prompt.template import ChatTemplate, TemplateError
 from server.chat.prompt.traits import ArgumentForm, TemplateTraits, template_messages
@@ -31,6 +31,7 @@ _PARAMETERS = {
     },
     "required": ["count", "text"],
 }
+_TOOL = {"type": "function", "function": {"name": "zqtool", "description": "zqdescription", "parameters": _PARAMETERS}}
 _CALLS = [
     Call(f"call_{word}_0123456789", "zqtool", {"count": 5, "list": ["x"], "text": f'zq{word} "5"\n!'})
     for word in ("a", "b")
@@ -40,8 +41,13 @@ _CALLING = Turn("assistant", calls=(_CALLS[0],))
 _EXCHANGE = (_USER, _CALLING, _RESULTS[0])
 
 
-def probe(template: ChatTemplate, variables: Mapping[str, Any]) -> tuple[TemplateTraits, TemplateTraits]:
-    """The template's traits; and those to fall back on, which leave it knowing nothing of tools."""
+def probe(
+    template: ChatTemplate, variables: Mapping[str, Any], named: Dialect | None = None
+) -> tuple[TemplateTraits, TemplateTraits]:
+    """The template's traits; and those to fall back on, which leave it knowing nothing of tools.
+
+    Whether it lists tools, which dialect it means and whether it writes earlier calls are found apart.
+    """
     plain = _Probe(template, variables, TemplateTraits())
     if not plain.shows([_USER], "zquser"):
         if (as_parts := plain.having(content_as_parts=True)).shows([_USER], "zquser"):
@@ -50,7 +56,15 @@ def probe(template: ChatTemplate, variables: Mapping[str, Any]) -> tuple[Templat
             logger.warning("The chat template does not render a user's message. Give another: --chat-template-file.")
     plain = _switches(_roles(_thoughts(plain)))
     generic = _results(plain.having(text_with_calls=True), Turn("assistant", "zqcalling"))
-    return (_native_tools(plain) or generic).traits, generic.traits
+    if named is GENERIC:
+        return generic.traits, generic.traits
+    found = _written_calls(plain, [named] if named else DIALECTS) or _unwritten_calls(generic, named)
+    if found is None and generic.given(tools=[_TOOL]).shows([_USER], "zqdescription"):
+        logger.warning(
+            "The chat template shows tools, but no dialect fits it, so the model may call them badly. "
+            "If it was trained on a dialect that Forerun has, name that with --tool-dialect."
+        )
+    return (found or generic).traits, generic.traits
 
 
 def render_tool(
@@ -101,6 +115,9 @@ def _roles(probe: _Probe) -> _Probe:
     # The two can part inside a marker, as `<think>` and `</think>` do.
     opening = asking[: common_prefix(list(map(ord, asking)), list(map(ord, answered)))].rstrip("<")
     end_of_turn = probe.given(add_generation_prompt=False).after_user()
+    header = opening.removeprefix(end_of_turn).strip() or opening.strip()
+    ended = probe.given(add_generation_prompt=False).render([_USER, _ANSWER]).partition("zqanswer")[2]
+    between = probe.render([_USER, _ANSWER, _USER_AGAIN]).partition("zqanswer")[2].partition("zqagain")[0]
     system = probe.shows_all(_SYSTEM, _USER)
     return probe.having(
         system=system,
@@ -110,7 +127,8 @@ def _roles(probe: _Probe) -> _Probe:
         and probe.render([_USER, _REMINDER]).endswith(asking.removeprefix(end_of_turn)),
         repeats=probe.shows_all(_USER, _USER_AGAIN) and probe.shows_all(_USER, _ANSWER, _ANSWER, _USER_AGAIN),
         any_start=probe.shows_all(_ANSWER, _USER) and (not system or probe.shows_all(_SYSTEM)),
-        header=opening.removeprefix(end_of_turn).strip() or opening.strip(),
+        header=header,
+        turn_starts=(between.removeprefix(ended), header),
     )
 
 
@@ -124,7 +142,11 @@ def _thoughts(probe: _Probe) -> _Probe:
         if any(sample.having(reasoning_key=key).shows(turns, "zqthought") for turns in conversations)
     )
     known = probe.template.source + sample.render([_USER, thoughtful]) + probe.render([_USER])
-    found = [each for each in THINKING if each.open in known or (each.close in known and not each.resume)]
+    found = [
+        each
+        for each in THINKING
+        if (each.open in known and each.resume.text in known) or (each.close in known and not each.resume)
+    ]
     probe = probe.having(
         reasoning_key=next(keys, None),
         thinks=bool(found),
@@ -145,22 +167,41 @@ def _switches(probe: _Probe) -> _Probe:
     return probe.having(switches=find_switches(probe.template, render, with_system, probe.traits.thinking.efforts))
 
 
-def _native_tools(plain: _Probe) -> _Probe | None:
-    tool = {"name": "zqtool", "description": "zqdescription", "parameters": _PARAMETERS}
+def _written_calls(plain: _Probe, dialects: Sequence[Dialect]) -> _Probe | None:
+    """If the template writes an earlier call so that one of the dialects reads it back."""
     for arguments in get_args(ArgumentForm):
         for short_ids in (False, True):
-            probe = plain.given(tools=[{"type": "function", "function": tool}])
-            probe = probe.having(arguments=arguments, short_ids=short_ids)
+            probe = plain.given(tools=[_TOOL]).having(arguments=arguments, short_ids=short_ids)
             reply = probe.after_user(*_EXCHANGE[1:]).removeprefix(probe.after_user())
-            if dialect := next((dialect for dialect in DIALECTS if _reads_back(dialect, reply)), None):
-                return _results(_calls(probe.having(dialect=dialect)), _CALLING)
+            if dialect := next((dialect for dialect in dialects if _reads_back(dialect, reply, plain.traits)), None):
+                return _results(_calls(probe.having(dialect=dialect, writes_calls=True)), _CALLING)
     return None
 
 
-def _reads_back(dialect: Dialect, reply: str) -> bool:
-    if dialect.tag not in reply:
+def _unwritten_calls(generic: _Probe, named: Dialect | None) -> _Probe | None:
+    """If the template at least speaks of a dialect, as when it tells the model how to write a call."""
+    probe = generic.given(tools=[_TOOL])
+    known = probe.template.source + probe.render([_USER])
+
+    def evidence(dialect: Dialect) -> int:
+        if dialect.sign and dialect.sign in known:
+            return len(known)
+        texts = {part.strip() for frame in dialect.frames for part in frame.parts if isinstance(part, str)}
+        # Punctuation is anywhere, so a dialect that has no tag of its own cannot be told in this way.
+        fits = dialect.tag in dialect.markers and all(text in known for text in dialect.markers)
+        return fits * sum(len(text) if text in known else -len(text) for text in texts | dialect.markers)
+
+    dialect = named or max(DIALECTS, key=evidence)
+    if not named and evidence(dialect) <= 0:
+        return None
+    return probe.having(dialect=dialect, lists_tools=probe.shows([_USER], "zqdescription"))
+
+
+def _reads_back(dialect: Dialect, reply: str, traits: TemplateTraits) -> bool:
+    if dialect.inline and dialect.tag not in reply:
         return False
-    splitter = Splitter(ReplyShape(dialect=dialect, tools={"zqtool": reduce_schema(_PARAMETERS)}))
+    thinking = traits.thinking if traits.thinking.headers else None
+    splitter = Splitter(ReplyShape(thinking, dialect=dialect, tools={"zqtool": reduce_schema(_PARAMETERS)}))
     # A call with no marker of its own must be the whole reply. Otherwise any JSON between unknown tags would do.
     parts = splitter.feed(reply[reply.index(dialect.tag) :] if dialect.inline else reply)
     read = [from_json(part.text) for part in parts if isinstance(part, CallArguments)]
@@ -180,7 +221,9 @@ def _calls(probe: _Probe) -> _Probe:
 
 def _results(probe: _Probe, calling: Turn) -> _Probe:
     exchange = (_USER, calling, _RESULTS[0])
-    tool_role = probe.shows_all(*exchange)
+    # A result that looks just like the user's words is taken for them.
+    as_user = (_USER, calling, Turn("user", _RESULTS[0].content))
+    tool_role = probe.shows_all(*exchange) and probe.render(exchange) != probe.render(as_user)
     return probe.having(
         tool_role=tool_role,
         quotes_results=probe.shows(exchange, r"zqresult0 \"5\""),

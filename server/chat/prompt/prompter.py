@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from server.chat.dialects import GENERIC
+from server.chat.dialects import BY_NAME, GENERIC, Dialect
 from server.chat.prompt.boundaries import find_boundaries
 from server.chat.prompt.images import ImageReader, tokenize_with_images, without_marks
 from server.chat.prompt.normalise import normalise
@@ -26,6 +26,9 @@ from server.settings.chat import ChatSettings
 from speculative import Image, LoadError, Vocabulary
 
 logger = logging.getLogger(__name__)
+
+# A ban alone only makes a model write its call in other tags.
+_NO_CALLS = Turn("system", "Tools are not available for this reply. Answer in plain text, without calling any.")
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Prompter:
         self.template = load_template(vocabulary, settings)
         try:
             variables = template_variables(settings, Conversation(()), Switches())
-            self.traits, self._fallback = probe(self.template, variables)
+            self.traits, self._fallback = probe(self.template, variables, _named_dialect(settings))
             variables = template_variables(settings, Conversation(()), self.traits.switches)
         except RequestError as error:
             raise LoadError(f"--chat-template-kwargs: {error}") from None
@@ -57,16 +60,19 @@ class Prompter:
         thoughts = (thinking.markers for thinking in (self.traits.thinking, *self.traits.other_thinking))
         self.markers = self.traits.dialect.markers.union(GENERIC.markers, *thoughts)
         self._tokenizer = PromptTokenizer(vocabulary, self.template.source, self.markers, settings.tokenizer_cache)
+        self._guard = self._tokenizer.guard()
+        # A model rehearses a call with the call's own tokens. Spelt otherwise, its thought would be read again.
+        self._thought_guard = self._tokenizer.guard(self.traits.dialect.markers - self.traits.thinking.markers)
 
     def prompt(self, conversation: Conversation, scope: str, instructions: str = "") -> tuple[Prompt, Opening]:
         """`instructions` follow the conversation's own system text."""
-        guard, switches = self._tokenizer.guard, self.traits.switches
+        guard, switches = self._guard, self.traits.switches
         prefill = bool(conversation.prefill or self._settings.prefill_assistant)
         shown, images = self._images.read(conversation.messages, scope)
         messages, begun = _split_prefill(shown, prefill=prefill)
         if not messages and not begun:
             raise RequestError("There is no message to answer.", param="messages")
-        turns = [read_turn(message, guard, self.traits.thinking) for message in messages]
+        turns = [read_turn(message, guard, self._thought_guard, self.traits.thinking) for message in messages]
         variables = template_variables(self._settings, conversation, switches)
         thinking_wanted = variables["enable_thinking"]
         leading = next((index for index, turn in enumerate(turns) if turn.role != "system"), len(turns))
@@ -100,13 +106,18 @@ class Prompter:
     def _render(
         self, conversation: Conversation, turns: list[Turn], variables: dict[str, Any], scope: str
     ) -> tuple[str, TemplateTraits]:
+        no_calls = conversation.tool_choice == "none"
+
         def render(traits: TemplateTraits) -> tuple[str, TemplateTraits]:
-            guard = self._tokenizer.guard
+            guard = self._guard
             # Leaving tools out costs the cached prefix, but these dialects have no opening token that could be banned.
-            unwanted = conversation.tool_choice == "none" and (traits.dialect is GENERIC or not traits.dialect.inline)
+            unwanted = no_calls and (traits.dialect is GENERIC or not traits.dialect.inline)
             listed = partial(self._tools.fitted, scope=scope) if traits.lists_tools else as_given
             tools = [] if unwanted else [guard.value(listed(tool)) for tool in conversation.tools]
-            shaped = normalise(turns, tools, traits, keep_reasoning=variables["preserve_thinking"] is not False)
+            note = [_NO_CALLS] if no_calls and tools and conversation.generation_prompt else []
+            shaped = normalise(
+                [*turns, *note], tools, traits, keep_reasoning=variables["preserve_thinking"] is not False
+            )
             given = {
                 "messages": template_messages(shaped, traits),
                 "add_generation_prompt": conversation.generation_prompt,
@@ -126,6 +137,14 @@ class Prompter:
                 raise RequestError(f"The chat template refused the request: {cause}") from None
             logger.warning("The chat template failed on a request, which goes on in the generic dialect.")
             return result
+
+
+def _named_dialect(settings: ChatSettings) -> Dialect | None:
+    if settings.tool_dialect not in ("auto", *BY_NAME):
+        raise LoadError(
+            f"--tool-dialect is {settings.tool_dialect!r}, but must be auto or one of {', '.join(BY_NAME)}."
+        )
+    return BY_NAME.get(settings.tool_dialect)
 
 
 def _split_prefill(messages: Sequence[Message], *, prefill: bool) -> tuple[Sequence[Message], Message | None]:

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from copy import deepcopy
 from datetime import datetime
@@ -60,10 +60,12 @@ class ChatTemplate:
     def render(self, variables: Mapping[str, Any]) -> str:
         _deadline.set(time.thread_time() + MAX_CPU_SECONDS)
         today = {"date_string": _format_now("%d %b %Y"), "datetime": _format_now("%b %d %Y")}
-        # Firefunction's template joins this to its text, tools or not.
-        given = {**today, "functions": "", **variables, "bos_token": self.bos, "eos_token": self._eos}
+        # Firefunction's template takes its tools as this text, which it needs even with none.
+        tools = variables.get("tools") if "functions" in self.names else None
         parts, size = [], 0
         try:
+            functions = _to_json([tool["function"] for tool in tools], indent=4) if tools else ""
+            given = {**today, "functions": functions, **variables, "bos_token": self.bos, "eos_token": self._eos}
             for part in self._template.generate(given):
                 parts.append(part)
                 size += len(part)
@@ -208,6 +210,8 @@ def _to_json(
     """Jinja's own filter escapes for HTML and sorts keys, which no model was trained on."""
     if isinstance(value, Undefined):
         value = None
+    elif isinstance(value, Iterator):
+        value = list(value)
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

@@ -37,7 +37,12 @@ class PromptTokenizer:
         )
         self._texts: Recent[array[int]] = Recent(cached_characters)
         self._strips = cache(self._find_strips)
-        self.guard = Guard({*self._markers, *spellings})
+        self._guarded = {*self._markers, *spellings}
+
+    def guard(self, sparing: Iterable[str] = ()) -> Guard:
+        """A control token is never spared."""
+        is_control, tokens = self._vocabulary.is_control, self._markers
+        return Guard(self._guarded - {text for text in sparing if text in tokens and not is_control(tokens[text])})
 
     def tokenize(self, rendered: str, offsets: Sequence[int], scope: str) -> tuple[list[int], list[int]]:
         """The tokens, and for each of the ascending offsets into `rendered`, how many tokens lie wholly before it."""

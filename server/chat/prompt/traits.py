@@ -31,6 +31,8 @@ class TemplateTraits:
     any_start: bool = False
     # What starts the assistant's turn.
     header: str = ""
+    # What starts the user's turn, and the assistant's.
+    turn_starts: tuple[str, ...] = ()
 
     thinking: Thinking = _UNTRAINED
     # Other tags with which it may open a thought, as at another effort.
@@ -45,6 +47,8 @@ class TemplateTraits:
 
     dialect: Dialect = GENERIC
     lists_tools: bool = False
+    # If not, earlier calls go in the content, in the dialect's form.
+    writes_calls: bool = False
     tool_role: bool = False
     quotes_results: bool = False
     arguments: ArgumentForm = "object"

@@ -26,7 +26,7 @@ class Turn:
     name: str = ""
 
 
-def read_turn(message: Message, guard: Guard, thinking: Thinking) -> Turn:
+def read_turn(message: Message, guard: Guard, thought_guard: Guard, thinking: Thinking) -> Turn:
     content, reasoning = message.content, message.reasoning
     if message.role == "assistant" and not reasoning and content.lstrip().startswith(thinking.open):
         # The client keeps thoughts in the content, as `--reasoning-format none` returns them.
@@ -40,7 +40,7 @@ def read_turn(message: Message, guard: Guard, thinking: Thinking) -> Turn:
     return Turn(
         message.role,
         guard.text(content),
-        guard.text(reasoning),
+        thought_guard.text(reasoning),
         calls,
         guard.text(message.tool_call_id),
         guard.text(message.name),

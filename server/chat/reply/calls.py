@@ -9,6 +9,8 @@ from server.chat.syntax.reader import Emit, MismatchError, Parsing, Reader
 
 
 def read_name(reader: Reader, dialect: Dialect, names: Iterable[str]) -> Parsing[str]:
+    # What comes before a name may be white space alone.
+    yield from reader.until_visible()
     yield from reader.expect(dialect.before_name.regex)
     while True:
         possible = False
@@ -55,3 +57,14 @@ def read_calls(
             break
     yield from reader.skip(dialect.end.regex)
     return calls
+
+
+def is_whole_run(text: str, dialect: Dialect, tools: Mapping[str, Schema], *, parallel: bool) -> bool:
+    """Whether a reply that ended with this text would end with calls."""
+    reader = Reader()
+    reader.rest, reader.ended = text, True
+    try:
+        next(read_calls(reader, dialect, tools, parallel=parallel), None)
+    except MismatchError:
+        return False
+    return not reader.rest.strip()

@@ -69,7 +69,7 @@ class ReplyDecoder:
         self._end_tokens = setup.vocabulary.end_tokens
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._splitter = Splitter(setup.shape)
-        self._steering = Steering(setup.vocabulary, setup.constraints)
+        self._steering = Steering(setup.vocabulary, setup.constraints, self._splitter)
         self._stops = StopFilter(setup.stop, (setup.vocabulary.detokenize([token]) for token in setup.stopping))
         self._lines = LineFilter(setup.line_limits) if setup.line_limits else None
         self._in_shown_thought = False
@@ -84,8 +84,12 @@ class ReplyDecoder:
         """The text so far, with its prefill, and without the thoughts that may be shown in it."""
         return "".join(self._answer)
 
+    @property
+    def overruled(self) -> int:
+        return self._steering.overruled
+
     def pick(self, logits: Logits) -> int:
-        token = self._steering.in_place_of(self._sampler.sample(logits, self._steering.mask()))
+        token = self._steering.pick(logits, self._sampler)
         if self._scores_due:
             self._events.append(self._scores_due.result())
             self._scores_due = None
@@ -116,7 +120,7 @@ class ReplyDecoder:
         return self._remaining
 
     def forced(self) -> list[int]:
-        return self._steering.forced(self._splitter.likely_call)
+        return self._steering.forced()
 
     def allowed(self, draft: Sequence[int]) -> int:
         return self._steering.allowed(draft)
@@ -133,7 +137,7 @@ class ReplyDecoder:
     def finish(self, reason: str, usage: Usage) -> list[Event]:
         """What was held back, and then the one `Finished`."""
         cut = reason == "length"
-        self._route(self._splitter.finish(self._utf8.decode(b"", final=True), cut=cut))
+        self._route(self._splitter.finish(self._utf8.decode(b"", final=True), cut=cut or self._steering.broke_off))
         self._release_text()
         outcome: FinishReason = (
             "length" if cut and not self._stops.matched else "tool_calls" if self._called else "stop"

@@ -94,7 +94,9 @@ def _reply(
     if thinking:
         opening, resume = pattern(rf"\n?{escape(thinking.open)}"), literal(thinking.resume.text)
         newlines = "" if resume else pattern(r"\n{1,4}") + "?"
-        start = f"({opening} {lark.text_before(thinking.close)} {resume} {newlines})? {start}"
+        # Some templates leave it to the model to begin its first message.
+        begin = f"{resume}?" if resume else ""
+        start = f"{begin} ({opening} {lark.text_before(thinking.close)} {resume} {newlines})? {start}"
     return lark.text(start), loosened, keys
 
 

@@ -10,10 +10,10 @@ from typing import Literal
 
 from server.chat.dialects import UNMARKED, Dialect, Thinking
 from server.chat.dialects.dialect import ARGUMENTS_START, Headers
-from server.chat.reply.calls import read_arguments, read_calls, read_name
+from server.chat.reply.calls import is_whole_run, read_arguments, read_calls, read_name
 from server.chat.reply.quoting import Quoting
 from server.chat.syntax.grammars.schema import Schema
-from server.chat.syntax.reader import MismatchError, Parsing, Pattern, Reader
+from server.chat.syntax.reader import MismatchError, Parsing, Pattern, Reader, Result
 from server.chat.syntax.stops import Finder
 from server.events import CallArguments, CallEnd, CallStart, Reasoning, Text
 
@@ -62,6 +62,10 @@ class Splitter:
         self._cut = False
         self._calls_begun = 0
         self._in_call = False
+        # The tool of the current call has been named.
+        self._named = False
+        # Text from the reader's mark on is held, because it is a call if the turn ends with it.
+        self._holding = False
         # Where the current call starts, from the reader's mark.
         self._call_start = 0
         self.thinking = False
@@ -88,6 +92,31 @@ class Splitter:
         dialect = self._shape.dialect
         waiting = dialect and dialect.inline and not (self.thinking or self._in_call or self.calls)
         return self._reader.rest if dialect and waiting and dialect.tag in self._reader.rest else ""
+
+    @property
+    def between_calls(self) -> bool:
+        """A call is complete, and no further tool has been named."""
+        return self.calls > 0 and not self._named
+
+    @property
+    def ends_in_call(self) -> bool:
+        """Whether what is held would be a call, if the turn ended here."""
+        shape, held = self._shape, self._reader.since_mark()
+        return bool(
+            self._holding and shape.dialect and is_whole_run(held, shape.dialect, shape.tools, parallel=shape.parallel)
+        )
+
+    @property
+    def has_answered(self) -> bool:
+        return self.calls > 0 or not self._in_answer.blank or bool(self._reader.rest.strip())
+
+    def names_another_tool(self, piece: str) -> bool:
+        """For text that no declared tool's call goes on with: whether the name differs, and not the form."""
+        dialect = self._shape.dialect
+        if not dialect or self._named or self._shape.must_call:
+            return False
+        begun = dialect.up_to_name.match(self._reader.since_mark() + piece)
+        return begun is not None and begun["name"] not in self._shape.tools
 
     @property
     def _quoting(self) -> Quoting:
@@ -127,7 +156,7 @@ class Splitter:
     def _message(self, thinking: Thinking, headers: Headers) -> Parsing[None]:
         """A header's parts are taken in any order, up to the body or to a call."""
         reader, dialect, header = self._reader, self._shape.dialect, ""
-        while not header.endswith(headers.body):
+        while not header.endswith(headers.ends):
             if dialect and (yield from self._calls(dialect)):
                 return
             parts = headers.parts if header else headers.first_parts
@@ -143,7 +172,7 @@ class Splitter:
         self.thinking, self._in_thought = True, Quoting()
         self._parts.append(Turning("thought"))
         yield from self._skip_newlines()
-        # Some models go straight on to a call, without closing the thought.
+        # Some models go straight on to a call, without closing the thought. Others rehearse the call in it.
         opener = dialect.tag if dialect and dialect.inline else ""
         ends = Finder([thinking.close, opener, *thinking.strays])
         while word := (yield from reader.until(ends, self._emit)):
@@ -156,9 +185,9 @@ class Splitter:
                 return
             if word != opener and not self._in_thought.mentions(word):
                 yield from self._drop(word)
-            elif dialect and word == opener and not self._in_thought.quoted and (yield from self._calls(dialect)):
-                return
-            else:
+            elif not (
+                dialect and word == opener and not self._in_thought.quoted and (yield from self._calls_if_last(dialect))
+            ):
                 self._emit(reader.take(1))
         self._newlines = ""
 
@@ -180,6 +209,9 @@ class Splitter:
             elif thinking and thinking.headers and (word == thinking.close or self._starts_message(word)):
                 reader.take(len(word) if word == thinking.close else 0)
                 break
+            elif thinking and word in thinking.wrappers:
+                reader.take(len(word))
+                continue
             elif not (self._in_answer.mentions(word) or (word == closer and self._showed_opener and not self.calls)):
                 if thinking and word == thinking.tag and (yield from self._opens()):
                     self._emit_at_once("")
@@ -230,7 +262,7 @@ class Splitter:
         reader.mark()
         try:
             yield from reader.expect(dialect.opener.regex)
-            if dialect.opener_is_sure and not self.thinking:
+            if dialect.opener_is_sure:
                 self._open_call(dialect)
             while True:
                 yield from self._call(dialect)
@@ -247,13 +279,13 @@ class Splitter:
                 self._newlines = ""
                 return True
             # No grammar held this call, and it went wrong. Its text is the client's to see.
-            self._in_call = False
+            self._in_call = self._named = False
             if self.calls == before:
                 return False
         if dialect.left_out and self._shape.parallel:
             # The grammar would demand tags that this model does without, and so keep it from its next call.
             self._parts.append(Turning("free"))
-        yield from self._await_visible()
+        yield from reader.until_visible()
         reader.take(len(reader.rest) - len(reader.rest.lstrip()))
         return True
 
@@ -264,31 +296,50 @@ class Splitter:
         """
         reader = self._reader
         reader.mark()
+        self._holding = True
         try:
-            calls = yield from read_calls(reader, dialect, self._shape.tools, parallel=self._shape.parallel)
+            calls = yield from self._in_one_thought(
+                read_calls(reader, dialect, self._shape.tools, parallel=self._shape.parallel)
+            )
             # Half an example must not take in a real call that follows it.
             if dialect.inline and reader.taken().count(dialect.tag) > len(calls):
                 raise MismatchError
+            yield from reader.until_visible()
         except MismatchError:
             reader.rewind()
             return False
-        yield from self._await_visible()
+        finally:
+            self._holding = False
         if self._cut or reader.rest.strip():
             self._emit_at_once(reader.taken())
             return True
         reader.take(len(reader.rest))
+        if self.thinking:
+            self.thinking = False
+            self._parts.append(Turning("answer"))
         for name, arguments in calls:
             index = self._begin(name)
             self._parts.append(CallArguments(index, arguments))
             self._end(index)
         return True
 
-    def _await_visible(self) -> Parsing[None]:
-        while not self._reader.ended and not self._reader.rest.strip():
+    def _in_one_thought(self, parsing: Parsing[Result]) -> Parsing[Result]:
+        """The end of a thought counts at once, even inside a call that the thought has begun."""
+        close = self._shape.thinking.close if self.thinking and self._shape.thinking else None
+        while True:
+            try:
+                next(parsing)
+            except StopIteration as done:
+                if close and close in self._reader.taken():
+                    raise MismatchError from None
+                result: Result = done.value
+                return result
+            if close and close in self._reader.since_mark():
+                raise MismatchError
             yield
 
     def _open_call(self, dialect: Dialect) -> None:
-        self._in_call, self.thinking = True, False
+        self._in_call = True
         self._parts.append(Turning("call", dialect.left_out + self._reader.since_mark()))
 
     def _mend(self) -> None:
@@ -304,7 +355,7 @@ class Splitter:
             raise MismatchError
         if not self._in_call:
             self._open_call(dialect)
-        schema = self._shape.tools[name]
+        schema, self._named = self._shape.tools[name], True
         if self._shape.stream_arguments:
             index = self._begin(name)
             yield from read_arguments(reader, dialect, schema, lambda x: self._parts.append(CallArguments(index, x)))
@@ -322,5 +373,5 @@ class Splitter:
 
     def _end(self, index: int) -> None:
         self._parts.append(CallEnd(index))
-        self._in_call = False
+        self._in_call = self._named = False
         self.calls += 1

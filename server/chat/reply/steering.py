@@ -1,8 +1,11 @@
-"""Decides which tokens may come next: by a grammar, by the reasoning budget, or freely."""
+"""Decides which tokens may come next: by a grammar, by the reasoning budget, or freely.
+
+A grammar settles the form of a call. Which tool to call, and whether to call another, are the model's to say.
+"""
 
 import logging
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -11,11 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from server.chat.reply.spacing import guess_space
-from server.chat.reply.splitter import Turning
-from speculative import Vocabulary
-from speculative.internal import GrammarError, Matcher, common_prefix
+from server.chat.reply.splitter import Splitter, Turning
+from speculative import Sampler, Vocabulary
+from speculative.internal import GrammarError, Logits, Matcher, common_prefix
 
 logger = logging.getLogger(__name__)
+
+# A model is sure of a token that is likelier than all the others together.
+_SURE = 0.5
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,8 @@ class Constraints:
     # Calls as the model writes them, to guess its white space from.
     example: str = ""
     banned: tuple[int, ...] = ()
+    # Control tokens that start somebody's turn. A model that writes one is done with its own.
+    turn_openers: frozenset[int] = frozenset()
     reasoning_budget: int | None = None
     # What ends a thought that is over budget; and what ends a second one, leaving no way into a third.
     thought_endings: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
@@ -42,27 +50,48 @@ class Constraints:
 class Steering:
     """Only accepted tokens move it, so drafts cannot."""
 
-    def __init__(self, vocabulary: Vocabulary, constraints: Constraints) -> None:
+    def __init__(self, vocabulary: Vocabulary, constraints: Constraints, splitter: Splitter) -> None:
         self._vocabulary = vocabulary
+        self._splitter = splitter
         self._constraints = constraints
         self._guess_space = partial(guess_space, constraints.example)
         self._matcher = self._start(constraints.prefill) or self._start("") if constraints.binding else None
-        self._free_mask = self._mask_without(constraints.banned)
+        self._free_mask = ~self._only(constraints.banned) if constraints.banned else None
         self._thought_close = constraints.thought_close
         self._dictated: deque[int] = deque()
         self._thoughts_ended = 0
         self._thinking = False
         self.reasoning_tokens = 0
+        # How many tokens that the model was sure of were refused.
+        self.overruled = 0
+        # The turn was ended in what may have been the start of another call.
+        self.broke_off = False
 
     @property
     def finished(self) -> bool:
         return self._matcher is not None and self._matcher.finished
 
-    def mask(self) -> NDArray[np.bool_] | None:
+    def pick(self, logits: Logits, sampler: Sampler) -> int:
         if self._dictated:
-            mask = np.zeros(self._vocabulary.size, np.bool_)
-            mask[self._dictated[0]] = True
-            return mask
+            return sampler.sample(logits, self._only([self._dictated[0]]))
+        mask, ends, openers = self._mask(), self._vocabulary.end_tokens, self._constraints.turn_openers
+        if mask is not None and not mask[wanted := int(logits.argmax())]:
+            mask = self._refusing(logits, wanted, mask)
+        token = sampler.sample(logits, mask)
+        if token in openers:
+            # Ending the turn before a word of the answer would leave the client with nothing.
+            done = self._thinking or self._splitter.has_answered
+            others = ~self._only(openers)
+            token = sampler.sample(logits, self._only(ends) if done else others if mask is None else others & mask)
+        if token in ends and self._thinking and self._thought_close and not self._splitter.ends_in_call:
+            # The turn would have no answer, so the thought is closed instead. That is done once, or a model that
+            # opens another could never end.
+            self._dictated += self._thought_close
+            self._thought_close = ()
+            return self._dictated[0]
+        return token
+
+    def _mask(self) -> NDArray[np.bool_] | None:
         if self._matcher:
             try:
                 return self._matcher.mask()
@@ -70,16 +99,16 @@ class Steering:
                 self._give_up(error)
         return self._free_mask
 
-    def in_place_of(self, token: int) -> int:
-        """A turn that ended inside a thought would have no answer, so the thought is closed instead.
-
-        That is done once, or a model that opens another could never end.
-        """
-        if not (self._thinking and self._thought_close and token in self._vocabulary.end_tokens):
-            return token
-        self._dictated += self._thought_close
-        self._thought_close = ()
-        return self._dictated[0]
+    def _refusing(self, logits: Logits, wanted: int, mask: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """What may come, when the model's likeliest token may not."""
+        if self._matcher and self._splitter.between_calls:
+            self.broke_off = True
+            return self._only(self._vocabulary.end_tokens)
+        if self._matcher and self._splitter.names_another_tool(self._vocabulary.piece(wanted).decode(errors="replace")):
+            self._matcher = None
+            return self._only([wanted])
+        self.overruled += bool(np.exp(logits - logits[wanted]).sum() < 1 / _SURE)
+        return mask
 
     def accept(self, token: int) -> None:
         self.reasoning_tokens += self._thinking
@@ -117,10 +146,11 @@ class Steering:
             self._dictated += self._constraints.thought_endings[min(self._thoughts_ended, 1)]
             self._thoughts_ended += 1
 
-    def forced(self, likely_call: str) -> list[int]:
-        """`likely_call` starts a call that no grammar holds yet. What one would force is still a good draft."""
+    def forced(self) -> list[int]:
         if self._dictated:
             return list(self._dictated)
+        # No grammar holds such a call yet, but what one would force is still a good draft.
+        likely_call = self._splitter.likely_call
         matcher = self._matcher or (self._start(likely_call) if likely_call else None)
         return matcher.forced(self._guess_space) if matcher else []
 
@@ -139,9 +169,7 @@ class Steering:
         logger.warning("A tool call goes on with no grammar. %s", error)
         self._matcher = None
 
-    def _mask_without(self, tokens: Sequence[int]) -> NDArray[np.bool_] | None:
-        if not tokens:
-            return None
-        mask = np.ones(self._vocabulary.size, np.bool_)
-        mask[list(tokens)] = False
+    def _only(self, tokens: Collection[int]) -> NDArray[np.bool_]:
+        mask = np.zeros(self._vocabulary.size, np.bool_)
+        mask[list(tokens)] = True
         return mask

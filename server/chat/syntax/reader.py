@@ -61,6 +61,10 @@ class Reader:
             raise MismatchError
         yield
 
+    def until_visible(self) -> Parsing[None]:
+        while not self.ended and not self.rest.strip():
+            yield
+
     def peek(self, pattern: Pattern) -> Parsing[regex.Match[str] | None]:
         """Wait until it is certain whether the pattern comes next."""
         while (match := pattern.match(self.rest, partial=not self.ended)) and match.partial:

@@ -45,6 +45,7 @@ class _Recipe:
 
 _RECIPES = {
     **dict.fromkeys(("LlamaForCausalLM", "LLaMAForCausalLM", "MistralForCausalLM"), _Recipe("llama", llama.describe)),
+    "SmolLM3ForCausalLM": _Recipe("smollm3", llama.describe_smollm3),
     # These are small, and fewer bits would move their vectors and scores.
     **dict.fromkeys((bert.EMBEDDER, bert.RANKER), _Recipe("bert", bert.describe, quant="F16")),
     idefics3.ARCHITECTURE: _Recipe("llama", idefics3.describe_text, idefics3.describe_projector),
@@ -94,7 +95,7 @@ def import_model(
 def _recipe(config: dict[str, Any]) -> _Recipe:
     if (architecture := architecture_of(config)) not in _RECIPES:
         raise UnsupportedModelError(
-            f"Only Llama, BERT and Idefics3 safetensors can be imported, and this model is {architecture}"
+            f"Only Llama, SmolLM3, BERT and Idefics3 safetensors can be imported, and this model is {architecture}"
         )
     return _RECIPES[architecture]
 

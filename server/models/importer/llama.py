@@ -1,4 +1,4 @@
-"""The Llama architecture: its shape, its recommended sampling and its tensors."""
+"""Llama, and the architectures that have its tensors: their shape, their recommended sampling and those tensors."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGUFWriter, RopeScalingType
+from gguf import MODEL_ARCH_NAMES, GGUFWriter, RopeScalingType, get_tensor_name_map
 from numpy.typing import NDArray
 
 from server.models.errors import UnsupportedModelError
@@ -26,7 +26,16 @@ def describe(writer: GGUFWriter, folder: Path, section: dict[str, Any], prefix: 
     divisors = config.rope_divisors()
     computed = {} if divisors is None else {"rope_freqs.weight": divisors}
     # Old checkpoints saved their rope frequencies, which follow from the config.
-    return Layout("Llama", list(_tensors(config, prefix)), r".*rotary_emb\.inv_freq", computed)
+    return Layout("Llama", list(_tensors(config, writer.arch, prefix)), r".*rotary_emb\.inv_freq", computed)
+
+
+def describe_smollm3(writer: GGUFWriter, folder: Path, section: dict[str, Any]) -> Layout:
+    """llama.cpp leaves out the rotation in every fourth layer, and reads no key that could say otherwise."""
+    layers, interval = range(1, section["num_hidden_layers"] + 1), section.get("no_rope_layer_interval", 4)
+    rotated = section.get("no_rope_layers", [layer % interval for layer in layers])
+    if list(map(bool, rotated[: len(layers)])) != [layer % 4 > 0 for layer in layers]:
+        raise UnsupportedModelError("This SmolLM3 has no rotation in other layers than every fourth")
+    return describe(writer, folder, {"tie_word_embeddings": True, "rope_theta": 2e6} | section)
 
 
 @dataclass(frozen=True)
@@ -121,25 +130,31 @@ def _write_sampling(writer: GGUFWriter, folder: Path) -> None:
             add(generation[key])
 
 
-def _tensors(config: LlamaConfig, prefix: str) -> Iterator[Tensor]:
+def _tensors(config: LlamaConfig, architecture: str, prefix: str) -> Iterator[Tensor]:
+    known = {name: each for each, name in MODEL_ARCH_NAMES.items()}
+    names = get_tensor_name_map(known[architecture], config.layers)
+
+    def tensor(source: str, *shape: int, heads: int = 0, required: bool = True) -> Tensor:
+        module, _, kind = source.rpartition(".")
+        return Tensor(source.replace("model", prefix, 1), f"{names[module]}.{kind}", shape, heads, required)
+
     width, hidden = config.width, config.feed_forward
     queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-    yield Tensor(f"{prefix}.embed_tokens.weight", "token_embd.weight", (config.vocab_size, width))
-    yield Tensor(f"{prefix}.norm.weight", "output_norm.weight", (width,))
+    yield tensor("model.embed_tokens.weight", config.vocab_size, width)
+    yield tensor("model.norm.weight", width)
     # Without an output matrix, llama.cpp uses the embeddings.
-    yield Tensor("lm_head.weight", "output.weight", (config.vocab_size, width), required=not config.tied_embeddings)
-    for layer in range(config.layers):
-        old, new = f"{prefix}.layers.{layer}", f"blk.{layer}"
-        yield Tensor(f"{old}.input_layernorm.weight", f"{new}.attn_norm.weight", (width,))
-        yield Tensor(f"{old}.post_attention_layernorm.weight", f"{new}.ffn_norm.weight", (width,))
-        for source, name, rows, columns, heads in (
-            ("self_attn.q_proj", "attn_q", queries, width, config.heads),
-            ("self_attn.k_proj", "attn_k", keys, width, config.kv_heads),
-            ("self_attn.v_proj", "attn_v", keys, width, 0),
-            ("self_attn.o_proj", "attn_output", width, queries, 0),
-            ("mlp.gate_proj", "ffn_gate", hidden, width, 0),
-            ("mlp.up_proj", "ffn_up", hidden, width, 0),
-            ("mlp.down_proj", "ffn_down", width, hidden, 0),
+    yield tensor("lm_head.weight", config.vocab_size, width, required=not config.tied_embeddings)
+    for layer in (f"model.layers.{number}" for number in range(config.layers)):
+        yield tensor(f"{layer}.input_layernorm.weight", width)
+        yield tensor(f"{layer}.post_attention_layernorm.weight", width)
+        for module, rows, columns, heads in (
+            ("self_attn.q_proj", queries, width, config.heads),
+            ("self_attn.k_proj", keys, width, config.kv_heads),
+            ("self_attn.v_proj", keys, width, 0),
+            ("self_attn.o_proj", width, queries, 0),
+            ("mlp.gate_proj", hidden, width, 0),
+            ("mlp.up_proj", hidden, width, 0),
+            ("mlp.down_proj", width, hidden, 0),
         ):
-            yield Tensor(f"{old}.{source}.weight", f"{new}.{name}.weight", (rows, columns), heads)
-            yield Tensor(f"{old}.{source}.bias", f"{new}.{name}.bias", (rows,), heads, required=False)
+            yield tensor(f"{layer}.{module}.weight", rows, columns, heads=heads)
+            yield tensor(f"{layer}.{module}.bias", rows, heads=heads, required=False)

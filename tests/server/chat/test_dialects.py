@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from server.chat.dialects import DIALECTS, GENERIC
+from server.chat.dialects import BY_NAME
 from server.chat.reply.splitter import Splitter
 from server.events import CallStart
 from server.request import Tool
@@ -25,8 +25,7 @@ from tests.support.chat import (
 )
 from tests.support.chat_calls import calls_and_tools, chunkings
 
-DIALECT = {dialect.name: dialect for dialect in (*DIALECTS, GENERIC)}
-every_dialect = pytest.mark.parametrize("name", DIALECT)
+every_dialect = pytest.mark.parametrize("name", BY_NAME)
 every_syntax = pytest.mark.parametrize("name", ["hermes", "qwen-xml", "glm", "gemma4", "deepseek-v4"])
 
 RICH = Tool(
@@ -66,7 +65,7 @@ def test_the_dialect_is_found_from_the_template(chat, name):
 @settings(max_examples=15)
 @given(data=st.data())
 def test_any_call_comes_back_the_same_in_any_chunking(chat, name, data):
-    calls, tools = data.draw(calls_and_tools(3 if DIALECT[name].separator else 1))
+    calls, tools = data.draw(calls_and_tools(3 if BY_NAME[name].separator else 1))
     text = written_reply(chat(name), tools, calling(*calls))
     prepared = answering(chat, name, tools)
 
@@ -81,7 +80,7 @@ def test_any_call_comes_back_the_same_in_any_chunking(chat, name, data):
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_the_grammar_lets_the_model_write_a_call_as_its_template_does(chat, name, choice):
     arguments = {"mode": "none", "count": None, "force": True, "edits": [{"old": '  "a"\n</b>\\'}], "path": "ab"}
-    calls = [("edit", arguments), ("f", {})][: 2 if DIALECT[name].separator else 1]
+    calls = [("edit", arguments), ("f", {})][: 2 if BY_NAME[name].separator else 1]
     tools = [RICH, tool({})]
 
     reply = play(answering(chat, name, tools, tool_choice=choice), written_reply(chat(name), tools, calling(*calls)))
@@ -106,8 +105,8 @@ def test_a_model_that_babbles_still_makes_valid_calls(chat, name):
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_a_call_that_is_cut_anywhere_is_never_sent(chat, name, choice):
     tools = [tool({"p": STRING})]
-    prepared, text = answering(chat, name, tools, tool_choice=choice), DIALECT[name].write([("f", {"p": "ab"})])
-    whole = len(tokens_of(prepared, text.removesuffix(DIALECT[name].end.text)))
+    prepared, text = answering(chat, name, tools, tool_choice=choice), BY_NAME[name].write([("f", {"p": "ab"})])
+    whole = len(tokens_of(prepared, text.removesuffix(BY_NAME[name].end.text)))
 
     for max_tokens in range(1, whole - 1):
         reply = play(prepared, text, max_tokens)
@@ -134,7 +133,7 @@ def test_a_call_that_is_cut_anywhere_is_never_sent(chat, name, choice):
 )
 def test_arguments_that_break_the_schema_cannot_be_written(chat, name, arguments):
     with pytest.raises(RefusedError):
-        play(answering(chat, name, [RICH]), DIALECT[name].write([("edit", arguments)]))
+        play(answering(chat, name, [RICH]), BY_NAME[name].write([("edit", arguments)]))
 
 
 @every_syntax
@@ -157,21 +156,21 @@ def test_arguments_that_break_the_schema_cannot_be_written(chat, name, arguments
 def test_unusual_schemas_still_allow_their_calls(chat, name, parameters, arguments):
     prepared = answering(chat, name, [Tool("f", "", parameters)], tool_choice="required")
 
-    assert play(prepared, DIALECT[name].write([("f", arguments)])).calls == [("f", arguments)]
+    assert play(prepared, BY_NAME[name].write([("f", arguments)])).calls == [("f", arguments)]
 
 
 @every_dialect
 def test_parallel_tool_calls_false_ends_the_reply_after_one(chat, name):
     prepared = answering(chat, name, [tool({})], parallel_tool_calls=False)
 
-    assert play(prepared, DIALECT[name].write([("f", {})])).calls == [("f", {})]
+    assert play(prepared, BY_NAME[name].write([("f", {})])).calls == [("f", {})]
     with pytest.raises(RefusedError):
-        play(prepared, DIALECT[name].write([("f", {})] * 2))
+        play(prepared, BY_NAME[name].write([("f", {})] * 2))
 
 
 @every_dialect
 def test_talk_of_the_opening_tag_stays_text(chat, name):
-    text = f"Calls start with {DIALECT[name].tag} here.\n\n"
+    text = f"Calls start with {BY_NAME[name].tag} here.\n\n"
 
     reply = play(answering(chat, name, [tool({})]), text)
 

@@ -5,15 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from server.chat.dialects import DIALECTS, GENERIC
+from server.chat.dialects import BY_NAME
 from server.chat.reply.splitter import Splitter
 from server.chat.syntax.stops import StopFilter
 from server.events import Text
 from server.request import Message, OutputFormat
 from tests.support.chat import STRING, RefusedError, gather, play, request, tool, user
 
-DIALECT = {dialect.name: dialect for dialect in (*DIALECTS, GENERIC)}
-INLINE = [name for name, dialect in DIALECT.items() if dialect.inline]
+INLINE = [name for name, dialect in BY_NAME.items() if dialect.inline]
 TAGGED = ["qwen-xml", "seed", "glm", "minimax-m2", "deepseek-v4"]
 TOOLS = [tool({"a": STRING, "b": STRING}, required=["a", "b"]), tool({}, "g")]
 CALL = ("f", {"a": "x", "b": "y"})
@@ -57,26 +56,26 @@ def reply(chat):
     ],
 )
 def test_a_quoted_call_stays_text_and_a_real_one_can_follow(reply, name, quoting):
-    text = quoting.format(DIALECT[name].write([CALL]))
+    text = quoting.format(BY_NAME[name].write([CALL]))
 
     assert reply(name, text) == ("", text, [])
-    assert reply(name, f"{text}\n{DIALECT[name].write([('g', {})])}") == ("", text.rstrip("\n"), [("g", {})])
+    assert reply(name, f"{text}\n{BY_NAME[name].write([('g', {})])}") == ("", text.rstrip("\n"), [("g", {})])
 
 
 @pytest.mark.parametrize("name", INLINE)
 @pytest.mark.parametrize("text", ["A stray ` mark.", "```sh\nls", "```sh\nls```", 'A 5" disk.'])
 def test_a_quotation_that_is_never_closed_does_not_cost_the_call(reply, name, text):
-    assert reply(name, text + DIALECT[name].write([CALL])) == ("", text, [CALL])
+    assert reply(name, text + BY_NAME[name].write([CALL])) == ("", text, [CALL])
 
 
 def test_half_an_example_does_not_take_in_the_call_after_it(reply):
     text = "Start with `<tool_call><function=f><parameter=a>` as I do."
 
-    assert reply("qwen-xml", f"{text}\n{DIALECT['qwen-xml'].write([CALL])}") == ("", text, [CALL])
+    assert reply("qwen-xml", f"{text}\n{BY_NAME['qwen-xml'].write([CALL])}") == ("", text, [CALL])
 
 
 def test_a_quoted_call_stays_text_in_a_thought_after_a_prefill_and_when_cut_off(reply, chat):
-    call = DIALECT["qwen-xml"].write([CALL])
+    call = BY_NAME["qwen-xml"].write([CALL])
     shape = chat("qwen-xml").prepare(request(tools=TOOLS, thinking=False)).setup.shape
 
     assert reply("qwen-xml", f"`{call}`</think>So.", thinking=True) == (f"`{call}`", "So.", [])
@@ -89,7 +88,7 @@ def test_a_quoted_call_stays_text_in_a_thought_after_a_prefill_and_when_cut_off(
 )
 @pytest.mark.parametrize("closed", [False, True])
 def test_a_call_with_no_outer_tag_is_a_call(reply, name, closed):
-    dialect = DIALECT[name]
+    dialect = BY_NAME[name]
     first, second = (dialect.bare.write([call]) for call in (CALL, ("g", {})))
 
     assert reply(name, f"Now.{first}{second}" + f"\n{dialect.closing_tag}" * closed) == ("", "Now.", [CALL, ("g", {})])
@@ -115,19 +114,19 @@ def test_a_call_with_no_outer_tag_is_held_to_its_schema_and_to_one_call(chat):
 @pytest.mark.parametrize("name", TAGGED)
 @pytest.mark.parametrize("value", ['print("{0}")', "<p>1{0}\n  <p>2{0}\n", "ends with {0}", "{1}other{2}"])
 def test_a_raw_value_can_hold_its_own_tags(reply, name, value):
-    syntax = DIALECT[name].arguments
+    syntax = BY_NAME[name].arguments
     text = value.format(syntax.close, syntax.before_key.text, syntax.after_key.text)
     call = ("f", {"a": text, "b": text})
 
-    assert reply(name, DIALECT[name].write([call])) == ("", "", [call])
+    assert reply(name, BY_NAME[name].write([call])) == ("", "", [call])
 
 
 @pytest.mark.parametrize("name", TAGGED)
 @pytest.mark.parametrize("choice", ["auto", "required"])
 @pytest.mark.parametrize("value", ["x", ""])
 def test_a_value_with_no_closing_tag_ends_at_the_next_argument(reply, name, choice, value):
-    syntax, call = DIALECT[name].arguments, ("f", {"a": value, "b": "y"})
-    script = DIALECT[name].write([("g", {}), call]).replace("\n" * syntax.padded + syntax.close, "", 1)
+    syntax, call = BY_NAME[name].arguments, ("f", {"a": value, "b": "y"})
+    script = BY_NAME[name].write([("g", {}), call]).replace("\n" * syntax.padded + syntax.close, "", 1)
 
     assert reply(name, script, tool_choice=choice) == ("", "", [("g", {}), call])
 
@@ -138,7 +137,7 @@ def test_a_last_value_with_no_closing_tag_ends_with_the_call(reply):
     assert reply("qwen-xml", script) == ("", "", [CALL])
 
 
-@pytest.mark.parametrize("name", DIALECT)
+@pytest.mark.parametrize("name", BY_NAME)
 def test_an_answer_that_is_only_a_calls_json_is_the_call(reply, name):
     assert reply(name, f"\n{JSON_CALL}") == ("", "", [CALL])
     assert reply(name, f"[{JSON_CALL}, {JSON_CALL}]\n") == ("", "", [CALL, CALL])
@@ -221,7 +220,7 @@ def test_a_marker_out_of_place_is_left_out_and_talk_of_one_is_not(reply, thinkin
     assert reply(name, script, thinking=thinking) == (reasoning, text, [])
 
 
-@pytest.mark.parametrize("name", DIALECT)
+@pytest.mark.parametrize("name", BY_NAME)
 def test_any_way_of_cutting_a_reply_into_tokens_gives_the_same_result(chat, name):
     chance, shape = random.Random(name), chat(name).prepare(request(tools=TOOLS, thinking=False)).setup.shape
     dialect, thinking = shape.dialect, shape.thinking
@@ -252,7 +251,7 @@ def test_any_way_of_cutting_a_reply_into_tokens_gives_the_same_result(chat, name
     assert with_calls > 2
 
 
-@pytest.mark.parametrize("name", DIALECT)
+@pytest.mark.parametrize("name", BY_NAME)
 def test_no_character_of_a_reply_with_no_marker_is_dropped(chat, name):
     chance, shape = random.Random(name), chat(name).prepare(request(tools=TOOLS, thinking=False)).setup.shape
     words = ["<", "<|", "[", "{", '{"name": "f"', "<func", "</", "`", "```", '"', "\n", " ", "a", "🦊"]

@@ -223,7 +223,7 @@ def drafts_along(prepared, script):
         draft = draft or decoder.forced()
         assert decoder.allowed(draft) == len(draft)
         # Asking for a draft must leave no trace.
-        assert np.array_equal(decoder._steering.mask(), undrafted._steering.mask())
+        assert np.array_equal(decoder._steering._mask(), undrafted._steering._mask())
         foreseen = draft[:1] == [token]
         wrong += bool(draft) and not foreseen
         draft = draft[1:] if foreseen else []

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import pytest
 
-from server.chat.dialects import DIALECTS, GENERIC
+from server.chat.dialects import BY_NAME
 from server.errors import RequestError
 from server.request import OutputFormat, Tool
 from tests.support.chat import STRING, RefusedError, babble, play, request, tool
@@ -14,7 +14,6 @@ from tests.support.gbnf import allows
 from tests.support.schemas import FORMATS, draw_case, is_valid
 from tests.support.spellings import Speller
 
-DIALECT = {dialect.name: dialect for dialect in (*DIALECTS, GENERIC)}
 FORMAT = "response_format"
 INTEGER = {"type": "integer"}
 every_syntax = pytest.mark.parametrize("way", [FORMAT, "hermes", "qwen-xml", "glm", "gemma4", "deepseek-v4"])
@@ -32,7 +31,7 @@ def comes_back(chat, way, schema, value, speller=None, gives_up=False):
     if way == FORMAT:
         text = speller.value(value) if speller else json.dumps(value)
     else:
-        text = speller.call(DIALECT[way], "f", value) if speller else DIALECT[way].write([("f", value)])
+        text = speller.call(BY_NAME[way], "f", value) if speller else BY_NAME[way].write([("f", value)])
     prepared = prepare(chat, way, schema)
     # A grammar that had to give up on the schema would let anything through.
     assert gives_up == any("everything" in str(each.loosened) for each in prepared.setup.shape.tools.values())
@@ -47,7 +46,7 @@ def holding(schema):
     return tool({"v": schema}, required=["v"]).parameters
 
 
-@pytest.mark.parametrize("way", [FORMAT, *DIALECT])
+@pytest.mark.parametrize("way", [FORMAT, *BY_NAME])
 def test_any_valid_value_in_any_spelling_comes_back_equal(chat, way):
     for number in range(30 if way == FORMAT else 4):
         chance = random.Random(f"{way} {number}")

@@ -38,6 +38,8 @@ VARIANTS = {
     "biases": {"tokenizer": "llama3-merged", "attention_bias": True, "mlp_bias": True},
     "mistral": {"tokenizer": "tekken", "architectures": ["MistralForCausalLM"], "model_type": "mistral"}
     | {"head_dim": 32, "sliding_window": None},
+    "smollm3": {"tokenizer": "llama3", "architectures": ["SmolLM3ForCausalLM"], "model_type": "smollm3"}
+    | {"num_hidden_layers": 5, "pad_token_id": 0},
 }
 
 

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,10 +10,12 @@ import pytest
 from server.models import pull, resolve_model
 from server.settings.server import ServerSettings
 from tests.slow.harnesses.harnesses import Workspace
+from tests.support.cache import CACHE
 from tests.support.isolation import assert_isolated, restart_inside
+from tests.support.real_models import THINKER
 
 SUITE = Path(__file__).parent
-INSTALLED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "forerun" / "harnesses"
+INSTALLED = CACHE / "harnesses"
 
 
 def pytest_runtestloop(session):
@@ -25,7 +28,19 @@ def download(fixtures):
         variables["FORERUN_TEST_VOCABULARY"] = str(pull("HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"))
     if "default_model" in fixtures:
         variables["FORERUN_TEST_DEFAULT_MODEL"] = str(resolve_model(ServerSettings()))
+    if "thinker" in fixtures:
+        variables |= {"FORERUN_TEST_THINKER": str(pull(THINKER)), "FORERUN_TEST_RECORDINGS": str(CACHE / "agent-runs")}
+        variables["PATH"] += f"{os.pathsep}{install_aider()}"
     return variables
+
+
+def install_aider():
+    """It pins all that it needs, so it stays out of Forerun's own environment."""
+    python = CACHE / "aider-venv" / "bin" / "python"
+    if not python.exists():
+        subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
+    subprocess.run([python, "-m", "pip", "install", "--quiet", "aider-chat==0.86.2"], check=True)
+    return python.parent
 
 
 def install():
@@ -54,6 +69,11 @@ def vocabulary():
 @pytest.fixture(scope="session")
 def default_model():
     return Path(os.environ["FORERUN_TEST_DEFAULT_MODEL"])
+
+
+@pytest.fixture(scope="session")
+def thinker():
+    return Path(os.environ["FORERUN_TEST_THINKER"])
 
 
 @pytest.fixture

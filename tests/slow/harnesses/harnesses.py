@@ -22,8 +22,12 @@ CONFIG_PATHS = {
     "pi": ".pi/agent/models.json",
     "opencode": ".config/opencode/opencode.json",
     "codex": ".codex/config.toml",
+    "aider": ".aider.conf.yml",
 }
 HEADLESS = {"pi": "-p", "opencode": "run", "codex": "exec --skip-git-repo-check -s workspace-write"}
+HEADLESS["aider"] = (
+    "--yes-always --no-git --no-analytics --no-check-update --no-show-release-notes --no-pretty --message"
+)
 READ = {
     "pi": lambda path: call("read", path=path),
     "opencode": lambda path: call("read", filePath=path),
@@ -49,23 +53,25 @@ class Workspace:
         self.file = self.project / "a.txt"
         self.file.write_text("hello old\n")
         offline = {"PI_OFFLINE": "1", "PI_TELEMETRY": "0", "OPENCODE_DISABLE_MODELS_FETCH": "1"}
+        offline["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
         self.env = {"PATH": os.environ["PATH"], "HOME": str(self.home), "FORERUN_API_KEY": KEY, **offline}
 
     def connect(self, harness, server, *flags, extra=""):
         """Do what the command's output says. `extra` is added to the configuration."""
         line = [sys.executable, "-m", "server.cli.main", "connect", harness, "--url", server.url, *flags]
         printed = subprocess.run(line, env=self.env, capture_output=True, text=True, check=True)
-        companions = re.findall(r"Also merge this into ~/(.+):\n(.+)", printed.stderr)
+        companions = re.findall(r"Also merge this into (?:~/)?(.+):\n(.+)", printed.stderr)
         if harness == "codex":
             extra += "\n[analytics]\nenabled = false\n"
         for path, text in [(CONFIG_PATHS[harness], printed.stdout + extra), *companions]:
             (self.home / path).parent.mkdir(parents=True, exist_ok=True)
             (self.home / path).write_text(text)
-        self.command = f"{re.search('Then run: (.+)', printed.stderr)[1]} {HEADLESS[harness]}"
+        self.command, self.headless = re.search("Then run: (.+)", printed.stderr)[1], HEADLESS[harness]
 
-    def run(self, task, until=lambda: False, timeout=280):
+    def run(self, task, until=lambda: False, timeout=280, flags=""):
         """Everything that it printed. Exit codes say little: some are 0 after a failure, and 1 after a recovery."""
-        line, log_path = ["sh", "-c", f'exec {self.command} "$1"', "sh", task], self.home / "output.log"
+        line = ["sh", "-c", f'exec env {self.command} {flags} {self.headless} "$1"', "sh", task]
+        log_path = self.home / "output.log"
         with log_path.open("w") as log:
             # With an open stdin, all three wait for it.
             child = subprocess.Popen(

@@ -1,16 +1,18 @@
 """The promises that the small test templates hold, on the real ones."""
 
+from contextlib import suppress
 from functools import cache
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from server.chat.dialects import BY_NAME
 from server.chat.format import ChatFormat
 from server.chat.reply.splitter import Splitter
 from server.request import Message
 from server.settings.chat import ChatSettings
-from speculative import Vocabulary
+from speculative import LoadError, Vocabulary
 from tests.support.chat import STRING, calling, gather, play, request, result, tool, user, written_reply
 from tests.support.chat_calls import calls_and_tools, chunkings
 from tests.support.chat_conversations import conversations, texts_in
@@ -30,16 +32,35 @@ FAMILIES = {
         unsloth-mistral-Devstral-Small-2507""",
     "mistral-list": "mistralai-Mistral-Nemo-Instruct-2407",
     "deepseek": "deepseek-ai-DeepSeek-V3.1",
-    "deepseek-r1": "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
+    "deepseek-r1": "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B deepseek-ai-DeepSeek-R1-Distill-Llama-8B "
+    "llama-cpp-deepseek-r1",
     "deepseek-v3.2": "deepseek-ai-DeepSeek-V3.2",
     "deepseek-v4": "deepseek-ai-DeepSeek-V4 deepseek-ai-DeepSeek-V4-Flash-0731",
     "kimi-k2": "Kimi-K2-Instruct Kimi-K2-Thinking moonshotai-Kimi-K2",
     "minimax-m2": "MiniMax-M2",
-    "generic": """google-gemma-2-2b-it microsoft-Phi-3.5-mini-instruct HuggingFaceTB-SmolLM3-3B LFM2-8B-A1B
-        LFM2.5-8B-A1B
-        ibm-granite-granite-3.3-2B-Instruct deepseek-ai-DeepSeek-R1-Distill-Llama-8B NVIDIA-Nemotron-Nano-v2
-        CohereForAI-c4ai-command-r7b-12-2024-tool_use Apertus-8B-Instruct MiniMax-M1""",
+    "minicpm5": "openbmb-MiniCPM5-1B",
+    "minimax-m1": "MiniMax-M1",
+    "gigachat-3": "GigaChat3-10B-A1.8B",
+    "gigachat-3.1": "GigaChat3.1-10B-A1.8B",
+    "functionary-3.1": "meetkai-functionary-medium-v3.1",
+    "nemotron-v2": "NVIDIA-Nemotron-Nano-v2",
+    "firefunction": "fireworks-ai-llama-3-firefunction-v2",
+    "apriel": "Apriel-1.6-15b-Thinker-fixed unsloth-Apriel-1.5",
+    "apertus": "Apertus-8B-Instruct",
+    "cohere": "CohereForAI-c4ai-command-r7b-12-2024-tool_use Cohere2MoE",
+    "granite-3": "ibm-granite-granite-3.3-2B-Instruct",
+    "lfm2": "LFM2-8B-A1B LFM2.5-8B-A1B LFM2.5-Instruct LFM2.5-VL",
+    "hy3": "tencent-Hy3",
+    "k2-horizon": "IFM-K2-Horizon",
+    "kimi-k3": "Kimi-K3",
+    "solar": "upstage-Solar-Open-100B",
+    "inkling": "thinkingmachines-Inkling thinkingmachines-Inkling-2-Small",
+    "muse": "muse-glimmer muse-spark",
+    # This copy of SmolLM3's template has had its tools taken out.
+    "generic": "google-gemma-2-2b-it microsoft-Phi-3.5-mini-instruct HuggingFaceTB-SmolLM3-3B",
 }
+# These have a format of their own, which no dialect describes.
+UNFITTED = {"MiniMax-M3", "CohereForAI-c4ai-command-r-plus-tool_use", "meetkai-functionary-medium-v3.2"}
 DIALECT_OF = {name: dialect for dialect, names in FAMILIES.items() for name in names.split()}
 every_template = pytest.mark.parametrize("name", DIALECT_OF)
 TOOLS = [tool({"p": STRING})]
@@ -64,14 +85,26 @@ def test_the_dialect_is_found(chat, name):
     assert chat(name).dialect_name == DIALECT_OF[name]
 
 
+def test_the_log_warns_of_each_template_that_shows_tools_and_has_no_dialect(published, vocabulary, caplog):
+    warned = set()
+    for path in (published / "templates").glob("*.jinja"):
+        caplog.clear()
+        with suppress(LoadError):
+            ChatFormat(vocabulary("gpt-2"), ChatSettings(chat_template_file=path))
+        warned |= {path.stem for message in caplog.messages if "--tool-dialect" in message}
+
+    assert warned == UNFITTED
+
+
 @every_template
 @settings(max_examples=12)
 @given(data=st.data())
 def test_any_call_that_the_template_renders_is_read_back(chat, name, data):
-    calls, tools = data.draw(calls_and_tools(1 if DIALECT_OF[name] in ("gpt-oss", "llama3") else 2))
+    calls, tools = data.draw(calls_and_tools(2 if BY_NAME[DIALECT_OF[name]].separator else 1))
     text = written_reply(chat(name), tools, calling(*calls))
-    splitter = Splitter(chat(name).prepare(request(tools=tools)).setup.shape)
-    thought = "</think>" if splitter.thinking else ""
+    shape = chat(name).prepare(request(tools=tools)).setup.shape
+    splitter = Splitter(shape)
+    thought = shape.thinking.close if splitter.thinking else ""
 
     parts = [part for chunk in data.draw(chunkings(thought + text)) for part in splitter.feed(chunk)]
 
@@ -84,7 +117,8 @@ def test_the_grammar_allows_the_call_as_the_template_writes_it(chat, name, choic
     properties = {"text": STRING, "count": {"type": "integer"}, "flag": {"type": "boolean"}, "list": {"type": "array"}}
     tools, calls = [tool(properties)], [("f", {"text": '  a "b"\n', "count": 5, "flag": True, "list": [{"k": "v"}]})]
     prepared = chat(name).prepare(request(tools=tools, tool_choice=choice))
-    thought = "Hm.</think>" if prepared.setup.shape.starts_thinking else ""
+    shape = prepared.setup.shape
+    thought = f"Hm.{shape.thinking.close}" if shape.starts_thinking else ""
 
     assert play(prepared, thought + written_reply(chat(name), tools, calling(*calls))).calls == calls
 

@@ -22,6 +22,7 @@ from server.chat.syntax.stops import Finder
 
 _NEWLINE = regex.compile(r"\n")
 _ESCAPE = regex.compile(r"\\.")
+_CDATA, _CDATA_END = regex.compile(r"<!\[CDATA\["), "]]>"
 _ANY_KEY = r'[^<>"\n]{1,256}'
 
 
@@ -36,6 +37,8 @@ class Tagged:
     padded: bool = False
     # In a dialect whose tags say whether a value is a string: what stands for `after_key` when it is not.
     after_key_if_json: Frame | None = None
+    # Whether a value may stand in a CDATA section, as in XML.
+    cdata: bool = False
 
     @property
     def markers(self) -> set[str]:
@@ -81,6 +84,9 @@ class Tagged:
     def _read_raw(
         self, reader: Reader, unread: set[str], emit: Emit, quoted: Callable[[], bool] = lambda: False
     ) -> Parsing[None]:
+        if self.cdata and (yield from reader.skip(_CDATA)):
+            yield from reader.through(Finder([_CDATA_END + self.close]), emit)
+            return
         if self.padded:
             if (yield from self._ends_here(reader, unread)):
                 return

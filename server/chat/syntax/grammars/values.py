@@ -72,11 +72,17 @@ class Values:
 
     def any_of(self, options: list[Node]) -> str:
         """For nodes of one type each."""
-        name = self._named(options)
+        return self._defined(self._named(options))
+
+    def members_of(self, node: Node, keys: Notation) -> str:
+        """An object with no braces, and with its own keys in another notation."""
+        return self._defined(self._members(node, keys))
+
+    def _defined(self, expression: str) -> str:
         while self._waiting:
             waiting, options = self._waiting.pop()
             self._lark.define(waiting, " | ".join(dict.fromkeys(map(self._of_one_type, options))))
-        return name
+        return expression
 
     def _named(self, options: list[Node]) -> str:
         if not 0 < len(options) <= _MAX_ALTERNATIVES:
@@ -104,21 +110,23 @@ class Values:
             return pattern("|".join(map(notation.word, values or ([True, False] if kind == "boolean" else [None]))))
         if values:
             return self._named([only(value) for value in values])
-        return self._object(node) if kind == "object" else self._array(node)
+        return (
+            f"{literal('{')} {self._members(node, notation)} {spaced('}')}" if kind == "object" else self._array(node)
+        )
 
-    def _object(self, node: Node) -> str:
+    def _members(self, node: Node, notation: Notation) -> str:
         pairs = [
-            Member(self._notation.key(key), value, required)
+            Member(notation.key(key), value, required)
             for key, child, required in members(node)
             if (value := self._value(child, required=required))
         ]
         self.required_keys |= {key: None for key, _, required in members(node) if required}
-        inside = self._any_order.of(pairs, self._extras(node), node.get("minProperties", 0), node.get("maxProperties"))
-        return f"{literal('{')} {inside} {spaced('}')}"
+        counts = node.get("minProperties", 0), node.get("maxProperties")
+        return self._any_order.of(pairs, self._extras(node, notation), *counts)
 
-    def _extras(self, node: Node) -> list[Member]:
+    def _extras(self, node: Node, notation: Notation) -> list[Member]:
         """The members that an object does not name."""
-        spell = self._notation.spell
+        spell = notation.spell
         named = [spelled(key, spell) for key, _, _ in members(node)]
         patterns = [
             (translate_pattern(search, spell), child) for search, child in node.get("patternProperties", {}).items()
@@ -130,7 +138,7 @@ class Values:
         for conditions, excluded, child in kinds:
             for key in keys if child != NOTHING and (value := self._value(child)) else ():
                 shape = conditions + string_conditions(key, spell, self._loosened)
-                terminal = self._notation.other_key(shape, excluded)
+                terminal = notation.other_key(shape, excluded)
                 # Every such key may have been named already.
                 if not shape or self._lark.can_match(terminal):
                     extras.append(Member(self._lark.terminal(terminal), value))
