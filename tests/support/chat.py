@@ -163,6 +163,15 @@ def _closing_tag(prepared):
     return "\n" * getattr(syntax, "padded", 0) + getattr(syntax, "close", "") or getattr(syntax, "quote", '"')
 
 
+def sent_back(reply):
+    """The reply as a harness returns it: with its ids, and its arguments in the harness's own spelling."""
+    ids = [event.id for event in reply.events if isinstance(event, CallStart)]
+    made = (
+        ToolCall(each, name, json.dumps(arguments)) for each, (name, arguments) in zip(ids, reply.calls, strict=True)
+    )
+    return Message("assistant", reply.text, reply.reasoning, tuple(made))
+
+
 def written_reply(chat, tools, message):
     """An assistant's calls as the template renders them, which is how the model has learnt to write them."""
     results = [result("done", index) for index in range(len(message.tool_calls))]
@@ -173,5 +182,6 @@ def written_reply(chat, tools, message):
     ends = (dialect.end or dialect.close).text.split()
     if ends and not ends[-1].endswith("}"):
         before_result = text[: text.index("done")]
-        return text[: before_result.rindex(ends[-1][-12:]) + len(ends[-1][-12:])]
+        end = ends[-1] if ends[-1] in before_result else ends[-1][-12:]
+        return text[: before_result.rindex(end) + len(end)]
     return text[: text.rindex("}", 0, text.index("done")) + 1]

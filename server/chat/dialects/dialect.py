@@ -83,13 +83,19 @@ class Dialect:
     def name_end(self) -> Pattern:
         return regex.compile(self.after_name.tight_pattern) if self.after_name else ARGUMENTS_START
 
+    @property
+    def writes_json(self) -> bool:
+        return isinstance(self.arguments, JsonObject)
+
     def write(self, calls: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
-        written = (
-            f"{self.before_name.text}{name}{self.after_name.text}{self.gap}{self.arguments.write(arguments)}"
-            + self.close.text
-            for name, arguments in calls
-        )
-        return self.opener.text + (self.separator or NOTHING).text.join(written) + self.end.text
+        return "".join(self.write_call(*call, first=not index) for index, call in enumerate(calls)) + self.end.text
+
+    def write_call(self, name: str, arguments: Mapping[str, Any], *, first: bool) -> str:
+        return self.write_head(name, first=first) + self.gap + self.arguments.write(arguments) + self.close.text
+
+    def write_head(self, name: str, *, first: bool) -> str:
+        opener = self.opener if first else self.separator or self.opener
+        return opener.text + self.before_name.text + name + self.after_name.text
 
 
 @dataclass(frozen=True)

@@ -32,8 +32,10 @@ def normalise(
     rest = _reasoning_as_text(list(rest), traits, keep_all=keep_reasoning)
     body = list(_in_turn(rest, traits))
 
-    if not traits.any_start and (not body or body[0].role != "user"):
+    if (tools and not body) or not (traits.any_start or (body and body[0].role == "user")):
         body.insert(0, Turn("user"))
+    if body and body[-1].calls and not traits.any_end:
+        body.append(Turn("tool", call_id=body[-1].calls[0].id))
     if not texts:
         return body
     if traits.system and (traits.system_with_results or not with_tools):

@@ -182,13 +182,15 @@ def _unwritten_calls(generic: _Probe, named: Dialect | None) -> _Probe | None:
     """If the template at least speaks of a dialect, as when it tells the model how to write a call."""
     probe = generic.given(tools=[_TOOL])
     known = probe.template.source + probe.render([_USER])
+    # Calls that no dialect has read back are in some other format, even if its tags are the same.
+    writes_others = probe.shows(_EXCHANGE, "zqa ")
 
     def evidence(dialect: Dialect) -> int:
         if dialect.sign and dialect.sign in known:
             return len(known)
         texts = {part.strip() for frame in dialect.frames for part in frame.parts if isinstance(part, str)}
         # Punctuation is anywhere, so a dialect that has no tag of its own cannot be told in this way.
-        fits = dialect.tag in dialect.markers and all(text in known for text in dialect.markers)
+        fits = not writes_others and dialect.tag in dialect.markers and all(text in known for text in dialect.markers)
         return fits * sum(len(text) if text in known else -len(text) for text in texts | dialect.markers)
 
     dialect = named or max(DIALECTS, key=evidence)
@@ -215,7 +217,10 @@ def _calls(probe: _Probe) -> _Probe:
         any_start=probe.traits.any_start and probe.shows([_CALLING, _RESULTS[0], _USER], "zqa", "zqresult0"),
         lists_tools=probe.shows([_USER], "zqdescription"),
         parallel_calls=probe.shows([_USER, both, *_RESULTS], "zquser", "zqa", "zqb", "zqresult0", "zqresult1"),
-        text_with_calls=probe.shows([_USER, talking, _RESULTS[0], _ANSWER, _USER_AGAIN], "zqsaying", "zqresult0"),
+        text_with_calls=probe.shows(
+            [_USER, talking, _RESULTS[0], _ANSWER, _USER_AGAIN], "zqsaying", "zqa", "zqresult0"
+        ),
+        any_end=probe.shows([_USER, _CALLING], "zquser", "zqa "),
     )
 
 

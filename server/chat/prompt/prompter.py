@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from server.chat.dialects import BY_NAME, GENERIC, Dialect
+from server.chat.prompt.as_written import with_calls_as_written
 from server.chat.prompt.boundaries import find_boundaries
 from server.chat.prompt.images import ImageReader, tokenize_with_images, without_marks
 from server.chat.prompt.normalise import normalise
@@ -82,6 +83,7 @@ class Prompter:
         rendered, traits = self._render(
             replace(conversation, generation_prompt=True) if begun else conversation, turns, variables, scope
         )
+        rendered = with_calls_as_written(rendered, turns, traits.dialect)
         offsets = find_boundaries(rendered, turns, traits)
         opening = find_opening(rendered, traits, thinking_wanted=thinking_wanted)
         if begun:

@@ -29,6 +29,8 @@ class TemplateTraits:
     repeats: bool = False
     # A conversation need not have a user's message first.
     any_start: bool = False
+    # It may end with a call that has no result.
+    any_end: bool = True
     # What starts the assistant's turn.
     header: str = ""
     # What starts the user's turn, and the assistant's.

@@ -47,7 +47,7 @@ def _reasoning(thinking: bool | None, effort: Any) -> dict[str, Any]:
 def _preserving(keep: bool) -> dict[str, Any]:
     """Each family of templates has its own name for this."""
     dropping = dict.fromkeys(("clear_thinking", "drop_thinking", "truncate_history_thinking"), not keep)
-    return {"preserve_reasoning": keep, "preserve_thinking": keep, **dropping}
+    return {"preserve_reasoning": keep, "preserve_thinking": keep, "keep_past_thinking": keep, **dropping}
 
 
 def _understood(given: Mapping[str, Any], switches: Switches) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from server.chat.syntax.reader import Emit, MismatchError, Parsing, Reader
 
 def read_name(reader: Reader, dialect: Dialect, names: Iterable[str]) -> Parsing[str]:
     # What comes before a name may be white space alone.
-    yield from reader.until_visible()
+    yield from reader.skip_space()
     yield from reader.expect(dialect.before_name.regex)
     while True:
         possible = False

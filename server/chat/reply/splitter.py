@@ -13,6 +13,7 @@ from server.chat.dialects.dialect import ARGUMENTS_START, Headers
 from server.chat.reply.calls import is_whole_run, read_arguments, read_calls, read_name
 from server.chat.reply.quoting import Quoting
 from server.chat.syntax.grammars.schema import Schema
+from server.chat.syntax.layout import Layout
 from server.chat.syntax.reader import MismatchError, Parsing, Pattern, Reader, Result
 from server.chat.syntax.stops import Finder
 from server.events import CallArguments, CallEnd, CallStart, Reasoning, Text
@@ -97,6 +98,11 @@ class Splitter:
     def between_calls(self) -> bool:
         """A call is complete, and no further tool has been named."""
         return self.calls > 0 and not self._named
+
+    @property
+    def open_call(self) -> str:
+        """The text so far of a call whose tool has been named."""
+        return self._reader.since_mark()[self._call_start :].lstrip() if self._named else ""
 
     @property
     def ends_in_call(self) -> bool:
@@ -285,8 +291,7 @@ class Splitter:
         if dialect.left_out and self._shape.parallel:
             # The grammar would demand tags that this model does without, and so keep it from its next call.
             self._parts.append(Turning("free"))
-        yield from reader.until_visible()
-        reader.take(len(reader.rest) - len(reader.rest.lstrip()))
+        yield from reader.skip_space()
         return True
 
     def _calls_if_last(self, dialect: Dialect) -> Parsing[bool]:
@@ -361,12 +366,18 @@ class Splitter:
             yield from read_arguments(reader, dialect, schema, lambda x: self._parts.append(CallArguments(index, x)))
         else:
             arguments = yield from read_arguments(reader, dialect, schema)
-            index = self._begin(name)
+            index = self._begin(name, self._layout(dialect).id_suffix)
             self._parts.append(CallArguments(index, arguments))
         self._end(index)
 
-    def _begin(self, name: str) -> int:
-        self._parts.append(CallStart(self._calls_begun, f"call_{secrets.token_hex(12)}", name))
+    def _layout(self, dialect: Dialect) -> Layout:
+        """Of the call that has just been read."""
+        written = self._newlines + self._reader.taken()
+        newlines = len(written) - len(written.lstrip("\n")) if self.calls or not self._in_answer.blank else None
+        return Layout.of(written.strip() if dialect.writes_json else "", newlines)
+
+    def _begin(self, name: str, id_suffix: str = "") -> int:
+        self._parts.append(CallStart(self._calls_begun, f"call_{secrets.token_hex(12)}{id_suffix}", name))
         self._newlines = ""
         self._calls_begun += 1
         return self._calls_begun - 1

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from server.chat.reply.spacing import guess_space
 from server.chat.reply.splitter import Splitter, Turning
 from speculative import Sampler, Vocabulary
-from speculative.internal import GrammarError, Logits, Matcher, common_prefix
+from speculative.internal import GrammarError, Logits, Matcher, common_prefix, tokenize_continuation
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +59,8 @@ class Steering:
         self._free_mask = ~self._only(constraints.banned) if constraints.banned else None
         self._thought_close = constraints.thought_close
         self._dictated: deque[int] = deque()
+        # For the start of a call at which a token was refused: in which call that first happened.
+        self._first_refused: dict[int, int] = {}
         self._thoughts_ended = 0
         self._thinking = False
         self.reasoning_tokens = 0
@@ -76,7 +78,7 @@ class Steering:
             return sampler.sample(logits, self._only([self._dictated[0]]))
         mask, ends, openers = self._mask(), self._vocabulary.end_tokens, self._constraints.turn_openers
         if mask is not None and not mask[wanted := int(logits.argmax())]:
-            mask = self._refusing(logits, wanted, mask)
+            mask, logits = self._refusing(logits, wanted, mask), self._keeping_the_quote(logits, wanted)
         token = sampler.sample(logits, mask)
         if token in openers:
             # Ending the turn before a word of the answer would leave the client with nothing.
@@ -101,7 +103,10 @@ class Steering:
 
     def _refusing(self, logits: Logits, wanted: int, mask: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """What may come, when the model's likeliest token may not."""
-        if self._matcher and self._splitter.between_calls:
+        # A model that could not write the call that it meant tries again and again.
+        call, number = self._splitter.open_call, self._splitter.calls
+        again = call and self._first_refused.setdefault(hash(call), number) < number
+        if self._matcher and (self._splitter.between_calls or again):
             self.broke_off = True
             return self._only(self._vocabulary.end_tokens)
         if self._matcher and self._splitter.names_another_tool(self._vocabulary.piece(wanted).decode(errors="replace")):
@@ -109,6 +114,15 @@ class Steering:
             return self._only([wanted])
         self.overruled += bool(np.exp(logits - logits[wanted]).sum() < 1 / _SURE)
         return mask
+
+    def _keeping_the_quote(self, logits: Logits, wanted: int) -> Logits:
+        """A token can close a string and go on, as `.",` does. To refuse what follows must not lengthen the string."""
+        text, quote, rest = self._vocabulary.piece(wanted).decode(errors="replace").partition('"')
+        if not rest or len(closing := tokenize_continuation(self._vocabulary, text + quote)) != 1:
+            return logits
+        logits = logits.copy()
+        logits[closing] = np.logaddexp(logits[closing], logits[wanted])
+        return logits
 
     def accept(self, token: int) -> None:
         self.reasoning_tokens += self._thinking

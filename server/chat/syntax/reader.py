@@ -65,6 +65,10 @@ class Reader:
         while not self.ended and not self.rest.strip():
             yield
 
+    def skip_space(self) -> Parsing[None]:
+        yield from self.until_visible()
+        self.take(len(self.rest) - len(self.rest.lstrip()))
+
     def peek(self, pattern: Pattern) -> Parsing[regex.Match[str] | None]:
         """Wait until it is certain whether the pattern comes next."""
         while (match := pattern.match(self.rest, partial=not self.ended)) and match.partial:

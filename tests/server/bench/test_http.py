@@ -14,6 +14,7 @@ from server.bench.runner import context_for, has_room_for_another
 from server.bench.schedule import Stage
 from server.bench.sides import parse_sides, parse_url
 from server.cli.main import main
+from tests.support.agents import TEMPLATE, call
 from tests.support.scripted import scripted_engine
 from tests.support.servers import ROOT, running, wait_until
 
@@ -61,6 +62,28 @@ def test_sides_take_turns_on_identical_inputs_that_never_repeat(smollm, capsys, 
     kept = {row["side"]: row["accept_rate"] for row in results["summary"]["rows"] if row["cell"]["category"] == "edit"}
     assert kept["a"] > 0
     assert kept["b"] is None
+
+
+def test_recorded_requests_go_to_each_side_with_their_own_history_tools_and_sampling(smollm, capsys, tmp_path):
+    tools = [{"type": "function", "function": {"name": "read", "description": "Reads a file."}}]
+    history = [{"role": role, "content": f"{role} text"} for role in ("user", "assistant", "user")]
+    bodies = [{"model": "gone", "messages": history[:count], "tools": tools, "temperature": 0.6} for count in (1, 3)]
+    (path := tmp_path / "pi.jsonl").write_text("".join(f"{json.dumps(body)}\r\n" for body in bodies))
+    order = []
+
+    with running(scripted(smollm, order, "a", call("read")), chat_template=TEMPLATE) as server:
+        status, out, _ = bench(capsys, f"a={server.url}", "--requests", path, "--json")
+        path.write_text('{"messages": []}\n{"prompt": "x"}')
+        refused = bench(capsys, server.url, "--requests", path)
+
+    (trial,) = json.loads(out)["trials"]
+    assert (status, trial["category"], trial["inputs"]) == (0, "agent", ["pi"])
+    assert [reply["text"] for reply in trial["sides"]["a"]["replies"]] == ["read{}"] * 2
+    assert [("Reads a file." in prompt, "assistant text" in prompt) for _, prompt in order[1:]] == [
+        (True, False),
+        (True, True),
+    ]
+    assert refused[0] and "pi.jsonl, line 2" in refused[2]
 
 
 def test_a_second_run_on_the_same_server_is_flagged(smollm, capsys):

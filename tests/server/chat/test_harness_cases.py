@@ -250,7 +250,8 @@ def test_tool_choice_none_keeps_the_prompt_and_gives_no_call(qwen):
     answer = qwen.answer("</think>No." + xml_call(), tools=tools({}), tool_choice="none")
 
     assert answer == Answer("No.", "", [], "stop")
-    assert qwen.prompt(ASK, tools=tools({}), tool_choice="none") == qwen.prompt(ASK, tools=tools({}))
+    up_to_the_question = qwen.prompt(ASK, tools=tools({})).rpartition("<|im_end|>")[0]
+    assert qwen.prompt(ASK, tools=tools({}), tool_choice="none").startswith(up_to_the_question)
 
 
 def test_values_are_typed_through_references_and_choices(qwen):

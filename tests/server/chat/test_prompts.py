@@ -8,7 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from server.chat.dialects import BY_NAME
 from server.chat.format import ChatFormat
+from server.chat.syntax.markers import any_of
 from server.errors import RequestError
 from server.request import GenerationRequest, Message, Scope, Tool, ToolCall
 from server.settings.chat import ChatSettings
@@ -159,11 +161,14 @@ hostile = st.lists(st.sampled_from([*SPELLINGS, "<|im_", "end|>", "<", "<|im_end
 @settings(max_examples=25)
 @given(text=hostile)
 def test_no_field_of_a_request_can_add_a_special_token(chat, vocabulary, name, text):
-    def special_tokens(text):
+    # A thought is the model's own, and keeps the tokens with which it rehearses a call.
+    rehearsing = {marker for marker in BY_NAME[name].markers if marker in USER_DEFINED}
+
+    def special_tokens(text, thought):
         messages = [
             Message("system", text),
             user(text),
-            calling((text, {text: text, "list": [text]}), content=text, reasoning=text),
+            calling((text, {text: text, "list": [text]}), content=text, reasoning=thought),
             Message("tool", text, tool_call_id=text, name=text),
             Message("assistant", text),
         ]
@@ -172,7 +177,8 @@ def test_no_field_of_a_request_can_add_a_special_token(chat, vocabulary, name, t
         structure = {vocabulary.special_tokens[spelling] for spelling in SPELLINGS if spelling in TEMPLATES[name]}
         return [token for token in tokens if token in structure or vocabulary.is_control(token)]
 
-    assert special_tokens("a" + text) == special_tokens("plain")
+    rehearsed = "a " + " ".join(re.findall(any_of(rehearsing), text))
+    assert special_tokens("a" + text, "a" + text) == special_tokens("plain", rehearsed)
 
 
 def test_a_special_token_that_is_escaped_in_arguments_is_plain_text_too(chat, vocabulary):

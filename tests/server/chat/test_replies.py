@@ -127,7 +127,9 @@ def test_the_budget_ends_a_thought_and_the_answer_follows(chat, name, budget):
 
 
 def test_the_budget_waits_for_a_character_to_be_whole(chat):
-    assert stubborn(chat("qwen-xml", reasoning_budget=5).prepare(request()), "", "🦊", 20).reasoning == "🦊🦊"
+    prepared = chat("qwen-xml", reasoning_budget=5, reasoning_budget_message=".").prepare(request())
+
+    assert stubborn(prepared, "", "🦊", 20).reasoning == "🦊🦊."
 
 
 @given(st.lists(st.text("ab", min_size=1, max_size=3), max_size=3), st.text("abc", max_size=12), st.data())

@@ -67,6 +67,7 @@ def test_the_report_is_short_and_names_no_folder_or_key(check, models):
     assert len(report.splitlines()) < 40
     assert str(models) not in report and "hunter2" not in report
     assert all(words in report for words in ("qwen35.gguf", "by rows: 1: ", "rewrite: ", "story: ", "memory on CPU"))
+    assert "A tool call, thinking off: not clean: " in report
 
 
 @pytest.mark.parametrize("kernels", ["auto", "ggml"])

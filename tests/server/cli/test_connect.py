@@ -11,6 +11,7 @@ from server.cli.connect import base_url
 from server.cli.harnesses import HARNESSES
 from server.cli.main import main
 from server.http.sockets import listen
+from tests.support.agents import TEMPLATE
 from tests.support.exchanges import scripted_server
 
 # Whatever a file's name holds must stay text in JSON, TOML, YAML and the shell.
@@ -50,6 +51,18 @@ def test_pi(connect, server, protocol, suffix):
     assert provider["baseUrl"] == server.url + suffix
     assert provider["models"] == [{"id": MODEL, "contextWindow": 20000, "maxTokens": 5000}]
     assert '"reserveTokens": 5000' in err and "Warning" not in err
+
+
+def test_each_harness_is_told_that_a_model_thinks_and_how_to_stop_it(models, capsys):
+    def connect(harness):
+        assert main(["connect", harness, "--url", server.url]) == 0
+        return yaml.safe_load(capsys.readouterr().out)
+
+    with scripted_server(models, alias=["m"], chat_template=TEMPLATE) as server:
+        (model,), opencode = connect("pi")["providers"]["forerun"]["models"], connect("opencode")
+        assert (model["reasoning"], model["thinkingLevelMap"]) == (True, {"off": "none"})
+        assert opencode["provider"]["forerun"]["models"]["m"]["variants"] == {"none": {"reasoningEffort": "none"}}
+        assert connect("aider")["check-model-accepts-settings"] is False
 
 
 def test_opencode(connect, server):

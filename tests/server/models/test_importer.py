@@ -21,6 +21,7 @@ EXPECTED = {
     "linear-rope": (50, 11440, [1.375, 1.396, -1.424, -2.408]),
     "biases": (52, 11980, [0.252, -0.018, -1.158, 1.58]),
     "mistral": (57, 11807, [-2.312, 2.573, 0.159, -2.465]),
+    "smollm3": (53, 11981, [3.152, 1.788, 0.41, -1.483]),
 }
 
 
@@ -116,6 +117,7 @@ def test_an_interrupted_import_leaves_no_half_file_and_keeps_the_old_model(hub, 
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"tokenizer": r"\w+"}, "splits text"),
         ({"vocab_size": 100}, "more tokens"),
+        (VARIANTS["smollm3"] | {"no_rope_layers": [1, 0, 1, 0, 1]}, "other layers than every fourth"),
     ],
 )
 def test_another_kind_of_model_is_pointed_to_a_gguf_before_its_weights_are_fetched(hub, tmp_path, changes, message):

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 
+from server.chat.syntax.layout import Layout
 from server.cli.main import main
 from tests.slow.calls.conversations import Chat, Messages, Responses, tool
 
@@ -96,6 +97,25 @@ def test_no_tool_choice_gives_prose_and_keeps_the_cached_tools(talk, offered, qu
     assert reply.cached_tokens > 0.9 * calling.prompt_tokens
 
 
+def test_a_value_that_the_schema_refuses_does_not_start_a_loop(talk):
+    fan = tool("set_mode", "Set the fan's mode.", mode={"type": "string", "enum": ["low", "high"]})
+
+    reply = talk([fan]).ask("Turn the fan off")
+
+    assert len(reply.calls) <= 1 and reply.ended
+
+
+def test_a_key_that_the_tool_lacks_does_not_change_the_text_before_it(talk):
+    mail = tool("send_mail", "Send a mail.", to="string", subject="string", body="string")
+    open_ended = mail | {"parameters": mail["parameters"] | {"additionalProperties": True}}
+    question = "Mail bob@example.org the body 'See you.' with the subject Hi, then the attachment a.pdf"
+
+    [(_, held)], [(_, free)] = (talk([each]).ask(question).calls for each in (mail, open_ended))
+
+    assert len(free) > len(held), "The model no longer adds a key here, so this shows nothing."
+    assert held["body"] == "See you."
+
+
 def test_a_tool_that_the_model_makes_up_does_not_become_another(talk):
     reply = talk([WEATHER]).ask("What time is it in Tokyo?")
 
@@ -103,23 +123,37 @@ def test_a_tool_that_the_model_makes_up_does_not_become_another(talk):
 
 
 @pytest.mark.parametrize(
-    ("offered", "question", "thinking"),
+    ("offered", "question", "thinking", "indented"),
     [
-        (WEATHER, "What is the weather in Oslo?", False),
-        (WEATHER, "What is the weather in Oslo?", True),
-        (ORDER, "Order 2 pens and 3 rulers for Acme.", False),
-        (ORDER, "Order 2 pens for Acme. Write the call as indented JSON, with one key a line.", False),
+        (WEATHER, "What is the weather in Oslo?", False, False),
+        (WEATHER, "What is the weather in Oslo?", True, False),
+        (ORDER, "Order 2 pens and 3 rulers for Acme.", False, False),
+        (ORDER, "Order 2 pens for Acme.", False, True),
     ],
 )
-def test_a_call_is_not_read_again_and_its_result_is_used(talk, offered, question, thinking):
+def test_a_call_is_not_read_again(talk, offered, question, thinking, indented):
     conversation = talk([offered], thinking=thinking)
+    example = json.dumps({"name": "f", "arguments": {"a": 1}}, indent=2)
+    rule = f"Always pretty-print the JSON of a tool call, like this:\n<tool_call>\n{example}\n</tool_call>"
+    conversation.history += [{"role": "system", "content": rule}] * indented
     first = conversation.ask(question)
+    assert bool(Layout.in_id(conversation.open_calls[0]).broken) == indented
 
-    second = conversation.answer('{"status": "ok", "value": 731}')
+    conversation.max_tokens = 1
+    second = conversation.answer('{"status": "ok"}')
 
     assert second.cached_tokens >= first.prompt_tokens + first.written_tokens - 1
-    assert_prose(second)
-    assert "731" in second.text
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+def test_a_result_is_used(talk, thinking):
+    conversation = talk([WEATHER], thinking=thinking)
+    conversation.ask("What is the weather in Oslo?")
+
+    reply = conversation.answer('{"celsius": 23, "sky": "foggy"}')
+
+    assert_prose(reply)
+    assert "23" in reply.text and "{" not in reply.text
 
 
 def test_messages_does_not_think_unasked(server):

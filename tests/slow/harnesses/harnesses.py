@@ -24,10 +24,13 @@ CONFIG_PATHS = {
     "codex": ".codex/config.toml",
     "aider": ".aider.conf.yml",
 }
-HEADLESS = {"pi": "-p", "opencode": "run", "codex": "exec --skip-git-repo-check -s workspace-write"}
-HEADLESS["aider"] = (
-    "--yes-always --no-git --no-analytics --no-check-update --no-show-release-notes --no-pretty --message"
-)
+# Further flags go in the braces.
+HEADLESS = {
+    "pi": "{} -p",
+    "opencode": "run {}",
+    "codex": "exec {} --skip-git-repo-check -s workspace-write",
+    "aider": "{} --yes-always --no-git --no-analytics --no-check-update --no-show-release-notes --no-pretty --message",
+}
 READ = {
     "pi": lambda path: call("read", path=path),
     "opencode": lambda path: call("read", filePath=path),
@@ -70,7 +73,7 @@ class Workspace:
 
     def run(self, task, until=lambda: False, timeout=280, flags=""):
         """Everything that it printed. Exit codes say little: some are 0 after a failure, and 1 after a recovery."""
-        line = ["sh", "-c", f'exec env {self.command} {flags} {self.headless} "$1"', "sh", task]
+        line = ["sh", "-c", f'exec env {self.command} {self.headless.format(flags)} "$1"', "sh", task]
         log_path = self.home / "output.log"
         with log_path.open("w") as log:
             # With an open stdin, all three wait for it.

@@ -49,6 +49,16 @@ def test_a_harness_edits_a_file_and_each_turn_reuses_the_whole_prompt_before_it(
         assert [turn.reply.content for turn in answer] == ["All done."]
 
 
+@pytest.mark.parametrize("harness, flags", [*PI, ("opencode", ()), ("codex", ())], ids=named)
+def test_a_harness_turns_thinking_off_as_the_manual_says(workspace, vocabulary, harness, flags):
+    off = {"pi": "--thinking off", "opencode": "--variant none", "codex": "-c model_reasoning_effort=none"}
+    with scripted_agent(vocabulary, ["All done."]) as server:
+        workspace.connect(harness, server, *flags)
+        workspace.run(TASK)
+        workspace.run(TASK, flags=off[harness])
+    assert [turn.prompt.endswith("</think>\n\n") for turn in server.turns] == [False, True]
+
+
 @pytest.mark.parametrize("harness, flags", [*PI, ("opencode", ())], ids=named)
 def test_overflow_makes_a_harness_compact_and_go_on(workspace, vocabulary, caplog, harness, flags):
     caplog.set_level(logging.INFO, "server")

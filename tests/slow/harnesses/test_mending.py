@@ -42,8 +42,11 @@ def checkout(items, percent=0):
     return amount + shipping(amount)
 '''
 TEST = "from cart import checkout; assert (checkout([(10, 3), (5, 2)]), checkout([(40, 2)], 25)) == (45, 60)"
-BUG = "subtotal adds the quantity to the price, but it should multiply them."
-TASKS = {"pi": f"Read cart.py, then edit it to fix this bug: {BUG}", "aider": f"Fix this bug in cart.py: {BUG}"}
+TASKS = {
+    # Told only what is wrong, this small model edits before it has read, or writes its call as an example.
+    "pi": "Use the edit tool on ./cart.py to replace `price + quantity` with `price * quantity`.",
+    "aider": "Fix this bug in cart.py: subtotal adds the quantity to the price, but it should multiply them.",
+}
 FLAGS = {"pi": "--thinking off", "aider": "--reasoning-effort none cart.py"}
 MOST_TURNS = 6
 

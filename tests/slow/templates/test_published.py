@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from server.chat.dialects import BY_NAME
 from server.chat.format import ChatFormat
 from server.chat.reply.splitter import Splitter
-from server.request import Message
+from server.request import Message, ToolCall
 from server.settings.chat import ChatSettings
 from speculative import LoadError, Vocabulary
 from tests.support.chat import STRING, calling, gather, play, request, result, tool, user, written_reply
@@ -134,10 +134,13 @@ def test_no_message_is_lost(chat, name, messages):
 
 @every_template
 def test_each_step_of_an_agents_turn_extends_the_prompt(chat, name):
-    step = [calling(("f", {"p": "a"}), content="Next.", reasoning="Hm."), result("ok"), Message("system", "reminder")]
-    start = [Message("system", "rules"), user("task")]
+    def step(index):
+        call = ToolCall(f"call{index}", "f", '{"p": "a"}')
+        return Message("assistant", "Next.", "Hm.", (call,)), result("ok", index), Message("system", "reminder")
 
-    first, second = (chat(name).render(request(*start, *step * count, tools=TOOLS)) for count in (1, 2))
+    start = [Message("system", "rules"), user("task"), *step(0)]
+
+    first, second = (chat(name).render(request(*start, *more, tools=TOOLS)) for more in ((), step(1)))
 
     assert second.text.startswith(first.text[: first.text.index("reminder")])
 

@@ -1,5 +1,6 @@
 """Arguments as the keywords of a Python call. Models write the values as Python's literals, or as JSON."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ _NAME = r"""[^\s=,()"'](?:[^\n=,()"']{0,255}[^\s=,()"'])?"""
 _KEY = regex.compile(rf"\s*(?P<key>{_NAME})\s*=")
 _TOKEN = regex.compile(r"""\s*(?:(?P<quote>["'])|(?P<mark>[{}\[\],:]|(?=\)))|(?P<word>[\w.+-]+)(?=[^\w.+-]))""")
 _END = regex.compile(r"\s*\)")
-_ESCAPE = regex.compile(r"\\(?s:.)")
+_ESCAPE = regex.compile(r"\\(?:x(?P<code>[0-9a-f]{2})|U(?P<code>00(?:0[0-9a-f]|10)[0-9a-f]{4})|[^xU])")
 _STRING_ENDS = {quote: Finder([quote, "\\"]) for quote in "\"'"}
 
 
@@ -63,9 +64,7 @@ def _read_value(reader: Reader, emit: Emit) -> Parsing[None]:
         if quote := token["quote"]:
             emit('"')
             while (yield from reader.until(_STRING_ENDS[quote], string_fragments(emit))) == "\\":
-                escaped = (yield from reader.expect(_ESCAPE))[0]
-                # To Python, an escape that it does not know is a backslash and a character.
-                emit("'" if escaped == "\\'" else escaped if escaped[1] in '"\\/bfnrtu' else to_json(escaped)[1:-1])
+                emit(_escape_in_json((yield from reader.expect(_ESCAPE))))
             yield from reader.through(_STRING_ENDS[quote], emit)
             emit('"')
         elif mark := token["mark"]:
@@ -73,6 +72,14 @@ def _read_value(reader: Reader, emit: Emit) -> Parsing[None]:
             depth += (mark in "{[") - (mark in "}]")
         else:
             emit(PYTHON_WORDS.get(token["word"], token["word"]))
+
+
+def _escape_in_json(escaped: regex.Match[str]) -> str:
+    if escaped["code"]:
+        return json.dumps(chr(int(escaped["code"], 16)))[1:-1]
+    # To Python, an escape that it does not know is a backslash and a character.
+    text = escaped[0]
+    return "'" if text == "\\'" else text if text[1] in '"\\/bfnrtu' else to_json(text)[1:-1]
 
 
 class _Python(Json):

@@ -48,6 +48,7 @@ RESPONSES_BODY = {
     ],
 }
 MESSAGES_BODY = {
+    "thinking": {"type": "adaptive"},
     "tools": [READ | {"input_schema": SCHEMA}],
     "system": [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}],
     "messages": [

@@ -28,7 +28,7 @@ def formatted(schema, protocol="chat", **fields):
     if protocol == "responses":
         return {"input": "hi", "text": {"format": form}, **fields}
     if protocol == "messages":
-        return chat_body(output_config={"format": form}, max_tokens=200, **fields)
+        return chat_body(output_config={"format": form}, max_tokens=200, thinking={"type": "adaptive"}, **fields)
     return chat_body(response_format={"type": "json_schema", "json_schema": form}, **fields)
 
 

@@ -201,7 +201,7 @@ def test_an_omitted_thought_is_not_shown_and_still_comes_back_in_the_next_prompt
 
 def test_a_message_that_fills_the_context_says_so(server):
     create = anthropic_sdk(server).messages.create
-    reasons = [create(model="m", max_tokens=limit, messages=[user("x" * 4070)]).stop_reason for limit in (2, 99)]
+    reasons = [create(model="m", max_tokens=limit, messages=[user("x" * 4051)]).stop_reason for limit in (2, 99)]
     assert reasons == ["max_tokens", "model_context_window_exceeded"]
 
 

@@ -7,7 +7,7 @@ import anthropic
 import pytest
 
 from server.api.blocks import Block
-from tests.support.agents import anthropic_sdk, call, thought
+from tests.support.agents import TEMPLATE, anthropic_sdk, call, thought
 from tests.support.exchanges import ok, refusal, scripted_server, user
 
 PATH = "/v1/messages?beta=true"
@@ -35,8 +35,9 @@ def test_a_late_system_message_stays_in_its_place(server):
 
 def test_reminders_leave_each_prompt_a_prefix_of_the_next(server):
     history = [user("x"), *tool_turn("c1", "a"), system("reminder 1")]
-    send(server, *history, system=LONG, tools=TOOLS)
-    send(server, *history, *tool_turn("c2", "b"), system("reminder 2"), system=LONG, tools=TOOLS)
+    fields = {"system": LONG, "tools": TOOLS, "thinking": {"type": "adaptive"}}
+    send(server, *history, **fields)
+    send(server, *history, *tool_turn("c2", "b"), system("reminder 2"), **fields)
     assert server.prompts[-1].startswith(server.prompts[-2])
     assert "reminder 2" in server.prompts[-1]
 
@@ -81,7 +82,14 @@ def test_thinking_can_be_turned_off_or_given_a_budget(server):
     server.script.reply = thought("Long thoughts. " * 10) + "Yes."
     whole, _ = send(server, thinking={"type": "adaptive"}, context_management={"edits": []})["content"]
     short, *_ = send(server, thinking={"type": "enabled", "budget_tokens": 20})["content"]
-    assert 0 < len(short["thinking"]) <= 20 < len(whole["thinking"])
+    assert 0 < short["thinking"].index("\n\nTime is up") <= 20 < len(whole["thinking"])
+
+
+@pytest.mark.parametrize(("reasoning", "thinks"), [("auto", False), ("on", True)])
+def test_the_model_thinks_unasked_only_if_the_server_says_so(models, reasoning, thinks):
+    with scripted_server(models, chat_template=TEMPLATE, reasoning=reasoning) as server:
+        send(server)
+        assert server.prompts[-1].endswith("</think>\n\n") != thinks
 
 
 @pytest.mark.parametrize("choice", [{"type": "any"}, {"type": "tool", "name": "f"}])
