@@ -23,6 +23,8 @@ _LEAD_IN = "\x02"
 _NOT_TEXT = b"\xff"
 # What can follow optional white space, in an order that soon finds two that are allowed. `x` stands for free text.
 _AFTER_SPACE = '"x,}]0123456789-{[:<tfn'
+# Otherwise forced text may be written only in the tokens that llguidance would choose, which a model may never use.
+_ANY_TOKENS = '%llguidance {"no_forcing": true}\n'
 _LONGEST_FORCED = 256
 _RECENT_BYTES = 2048
 _MOST_KEYS = 64
@@ -37,6 +39,9 @@ _TRIAL_LIMITS = LLParserLimits(verbose_errors=False, precompute_large_lexemes=Fa
 def tokenize_continuation(vocabulary: Vocabulary, text: str, *, parse_special: bool = False) -> list[int]:
     """Tokens for text that follows other text, so without the space that SentencePiece puts in front."""
     lead_in = len(vocabulary.tokenize(_LEAD_IN))
+    if lead_in == 1:
+        # Nothing is put in front. And byte-level vocabularies would split `_name` after the lead-in.
+        return vocabulary.tokenize(text, parse_special=parse_special)
     return vocabulary.tokenize(_LEAD_IN + text, parse_special=parse_special)[lead_in:]
 
 
@@ -67,7 +72,7 @@ class GrammarCompiler:
 
         Where JSON's next key is a choice, the first of `keys` that fits is taken to be forced.
         """
-        matcher = LLMatcher(self.tokenizer, lark, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self.tokenizer, _ANY_TOKENS + lark, log_level=0, limits=_LIMITS)
         if not matcher.is_error():
             # Some grammars fail only at their first step.
             matcher.compute_bitmask()

@@ -98,6 +98,7 @@ class ResponsesBody(EngineFields):
     parallel_tool_calls: bool | None = None
     text: TextConfig | None = None
     reasoning: ReasoningConfig | None = None
+    reasoning_budget_tokens: int | None = Field(None, ge=-1, description="The most tokens of reasoning; -1 is any.")
     metadata: dict[str, str] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     truncation: Literal["auto", "disabled"] | None = Field(None, description="auto drops the oldest turns to fit.")

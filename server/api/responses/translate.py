@@ -24,6 +24,7 @@ def translate(body: ResponsesBody, items: list[Item], request_id: str, owner: st
         parallel_tool_calls=body.parallel_tool_calls is not False,
         template_kwargs=thoughts | (body.chat_template_kwargs or {}),
         reasoning_effort=body.reasoning.effort if body.reasoning else None,
+        reasoning_budget=body.reasoning_budget_tokens,
     )
     if not conversation.messages:
         raise RequestError("input: there is no message to answer.", param="input")

@@ -16,7 +16,8 @@ def with_calls_as_written(rendered: str, turns: Sequence[Turn], dialect: Dialect
     layouts = {call.id: Layout.in_id(call.id) for turn in turns for call in turn.calls}
     if not dialect.inline or set(layouts.values()) <= {Layout()}:
         return rendered
-    parts, done, misses = [], 0, 0
+    parts: list[str] = []
+    done = misses = 0
     for turn in turns:
         searched = done
         if turn.calls and dialect.tag in turn.reasoning and misses < _MAX_MISSES:

@@ -57,7 +57,7 @@ class Layout:
 
     def lay_out(self, call: str) -> str:
         """Only white space between the parts of its JSON changes."""
-        parts = []
+        parts: list[str] = []
         for depth, last, gap, lexeme in _gaps(call):
             opened, closes = last in ("{", "["), lexeme in ("}", "]")
             if depth > 0 and self.broken >> (depth - 1) & 1 and (opened != closes or last == ","):

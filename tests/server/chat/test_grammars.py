@@ -214,6 +214,17 @@ def real(smollm):
     return Vocabulary.load(smollm)
 
 
+def test_forced_text_can_be_written_in_any_tokens(smollm):
+    vocabulary = Vocabulary.load(smollm)
+    prepared = chat_format(vocabulary).prepare(request(output_format=OutputFormat(grammar='root ::= "get_value.py"')))
+
+    for pieces in (["get", "_", "value", ".", "py"], ["g", "et", "_", "val", "ue", ".", "p", "y"]):
+        decoder = prepared.decoder(GREEDY, None)
+        for (token,) in map(vocabulary.tokenize, pieces):
+            assert decoder.pick(favouring(vocabulary, token)) == token
+            decoder.accept(token)
+
+
 def drafts_along(prepared, script):
     """The script, with each token that `forced` foresaw in brackets; and how many of its drafts were wrong."""
     vocabulary, tokens = prepared.setup.vocabulary, tokens_of(prepared, script)

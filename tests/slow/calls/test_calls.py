@@ -97,6 +97,12 @@ def test_no_tool_choice_gives_prose_and_keeps_the_cached_tools(talk, offered, qu
     assert reply.cached_tokens > 0.9 * calling.prompt_tokens
 
 
+def test_a_long_name_is_written_in_the_models_own_tokens(talk):
+    reply = talk([tool("calculate_future_value", "Grow a sum.", amount="number")]).ask("What will 1000 grow to?")
+
+    assert reply.calls == [("calculate_future_value", {"amount": 1000})]
+
+
 def test_a_value_that_the_schema_refuses_does_not_start_a_loop(talk):
     fan = tool("set_mode", "Set the fan's mode.", mode={"type": "string", "enum": ["low", "high"]})
 
@@ -132,9 +138,10 @@ def test_a_tool_that_the_model_makes_up_does_not_become_another(talk):
     ],
 )
 def test_a_call_is_not_read_again(talk, offered, question, thinking, indented):
-    conversation = talk([offered], thinking=thinking)
-    example = json.dumps({"name": "f", "arguments": {"a": 1}}, indent=2)
-    rule = f"Always pretty-print the JSON of a tool call, like this:\n<tool_call>\n{example}\n</tool_call>"
+    # Another protocol's run of this test must not supply the next prompt.
+    conversation = talk([offered], thinking=thinking, cache_salt=talk.func.__name__)
+    example = {"name": "place_order", "arguments": {"customer": "Bo", "lines": [{"item": "ink", "quantity": 1}]}}
+    rule = f"Every function call must be indented like this:\n{json.dumps(example, indent=2)}"
     conversation.history += [{"role": "system", "content": rule}] * indented
     first = conversation.ask(question)
     assert bool(Layout.in_id(conversation.open_calls[0]).broken) == indented

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from tests.support.servers import wait_until
 
 pytestmark = pytest.mark.timeout(7200)
 
+_AT_ONCE = 4
 _WRITTEN_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
@@ -28,7 +30,19 @@ def peer(thinker):
         pytest.skip("Set LLAMA_SERVER to a llama-server that was built from the pinned llama.cpp")
     with listen(["127.0.0.1"], 0) as (socket,):
         port = socket.getsockname()[1]
-    line = [Path(binary).expanduser(), "-m", thinker, "--port", port, "-t", CORES, "-c", 4096, "-np", 1]
+    line = [
+        Path(binary).expanduser(),
+        "-m",
+        thinker,
+        "--port",
+        port,
+        "-t",
+        CORES,
+        "-c",
+        3072 * _AT_ONCE,
+        "-np",
+        _AT_ONCE,
+    ]
     child = subprocess.Popen(list(map(str, line)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
     def ready():
@@ -46,8 +60,9 @@ def peer(thinker):
 
 def replies(url, cases, thinking):
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", timeout=900, max_retries=0)
-    for case in cases:
-        yield client.chat.completions.create(
+
+    def reply(case):
+        return client.chat.completions.create(
             model="m",
             messages=case.messages,
             tools=case.tools,
@@ -55,6 +70,9 @@ def replies(url, cases, thinking):
             max_tokens=1024 if thinking else 256,
             extra_body={"chat_template_kwargs": {"enable_thinking": thinking}},
         ).choices[0]
+
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        return list(pool.map(reply, cases))
 
 
 def calls_of(choice):
@@ -80,7 +98,7 @@ def score(title, cases, choices, read):
 def test_forerun_scores_no_lower_and_never_repeats_a_call_to_its_limit(server, peer, capsys, thinking, count):
     cases = sample(count)
 
-    ours, theirs = (list(replies(url, cases, thinking)) for url in (server.url, peer))
+    ours, theirs = (replies(url, cases, thinking) for url in (server.url, peer))
 
     with capsys.disabled():
         print()
