@@ -39,6 +39,11 @@ class Scope:
         return f"{self.owner}/{self.salt}"
 
 
+def is_scope_of(owner: str, scope: str) -> bool:
+    """For a scope as text."""
+    return scope.partition("/")[0] == owner
+
+
 @dataclass(frozen=True)
 class ToolCall:
     id: str
@@ -162,7 +167,7 @@ class GenerationRequest:
     cache_prompt: bool = True
     scope: Scope = Scope()
     # The scales of adapters, by id. Empty leaves them to the server. The service puts the result in `scope`.
-    lora: Mapping[int, float] = field(default_factory=dict)
+    lora: Mapping[int, float] | None = None
     prediction: str = ""
     drafts: bool = True
     # llama-server's `id_slot`: the only slot that may serve it.

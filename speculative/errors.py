@@ -35,3 +35,7 @@ class ModelChangedError(SpeculativeError):
 
 class BackendError(SpeculativeError):
     """The device fails every pass, so the engine is of no more use."""
+
+
+class OutOfStepError(EvaluationError):
+    """A sequence's memory does not stand where its span starts. The pass has not run, and has changed nothing."""

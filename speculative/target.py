@@ -40,6 +40,8 @@ class Traits:
     shares_cells: bool = False
     # Whether several devices work on the micro-batches of one pass at once, so that a prompt wants whole batches.
     pipelined: bool = False
+    # Whether several sequences can share a pass.
+    shares_passes: bool = True
 
     @property
     def n_chunk(self) -> int:

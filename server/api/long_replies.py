@@ -35,7 +35,7 @@ def _pieces(value: Any) -> Iterator[str]:
             yield f"{',' if index else ''}{to_json(str(key))}:"
             yield from _pieces(item)
         yield "}"
-    elif isinstance(value, list) and len(value) <= _RUN:
+    elif isinstance(value, list) and (len(value) <= _RUN or _holds_iterator(value[0])):
         yield "["
         for index, item in enumerate(value):
             yield "," if index else ""
@@ -50,3 +50,7 @@ def _pieces(value: Any) -> Iterator[str]:
         yield "]"
     else:
         yield to_json(value)
+
+
+def _holds_iterator(value: Any) -> bool:
+    return any(map(_holds_iterator, value.values())) if isinstance(value, dict) else isinstance(value, Iterator)

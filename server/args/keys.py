@@ -13,6 +13,7 @@ from speculative.internal import unquote
 _KEY_NAMES = ("LLAMA_API_KEY", "LLAMA_ARG_API_KEY")
 _FILE_NAME = "LLAMA_ARG_API_KEY_FILE"
 _NAMES = (*_KEY_NAMES, _FILE_NAME)
+_LOOPBACK = {"127.0.0.1", "localhost", "::1"}
 _ADVICE = f"the server reads {_KEY_NAMES[0]} and {_FILE_NAME}"
 _MISNAMED = re.compile(r"L?LAMA_?(ARGS?_?)?(API_?)?(KEY|TOKEN)S?(_?FILE|_PATH)?")
 # Clients read these too, so in the environment they need not be meant for this server.
@@ -40,7 +41,7 @@ def check_meant_to_be_open(
     if settings.api_key or settings.api_key_file:
         return
     suspects = [given for name, given in files if _KEY_LIKE.fullmatch(name.upper())]
-    if settings.host != ServerSettings.model_fields["host"].default:
+    if not {host.strip().strip("[]").lower() for host in settings.host.split(",")} <= _LOOPBACK:
         suspects += [given for name, given in environment if _SHARED.fullmatch(name) and given.text]
     if suspects:
         raise UsageError(f"{suspects[0].source} gives this server no key: {_ADVICE}. For an open server, remove it")

@@ -107,6 +107,8 @@ class DiskCache:
             if isinstance(written, OSError):
                 sound = False
                 self._put_off(waiting, written)
+                if written.errno in (errno.ENOSPC, errno.EDQUOT):
+                    self._make_room(waiting.nbytes)
             else:
                 self.retry_at = self._retry_seconds = 0.0
                 # It may have been erased or superseded meanwhile.
@@ -170,6 +172,11 @@ class DiskCache:
 
     def _add(self, entry: Entry[Path]) -> None:
         for gone in self.files.add(entry):
+            self.discard(gone)
+
+    def _make_room(self, nbytes: int) -> None:
+        """The disk has filled before the limit. Nothing goes for a state that would not fit even then."""
+        for gone in self.files.shrink(self.files.nbytes - nbytes) if nbytes <= self.files.nbytes else ():
             self.discard(gone)
 
     def _put_off(self, entry: Entry[Snapshot], error: OSError) -> None:

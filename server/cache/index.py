@@ -3,6 +3,8 @@
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
+from operator import attrgetter
 from typing import Generic, TypeVar
 
 from server.cache.keys import Key
@@ -14,6 +16,8 @@ State = TypeVar("State")
 MIN_GAIN = 16
 # Copying a state takes about as long as evaluating one in this many of its tokens.
 COPY_RATIO = 40
+# So many entries on each side of a prompt, in the order of their tokens, are compared with it. The rest share less.
+NEIGHBOURS = 24
 
 
 def worth_copying(gain: int, length: int) -> bool:
@@ -78,29 +82,26 @@ class StateIndex(Generic[State]):
 
     def __iter__(self) -> Iterator[Entry[State]]:
         """The most recently used first."""
-        return iter(sorted(self._entries.values(), key=lambda entry: -entry.used))
+        return iter(sorted(self._entries.values(), key=attrgetter("used"), reverse=True))
 
     def __contains__(self, entry: Entry[State]) -> bool:
         return self._entries.get(entry.serial) is entry
 
     def find(self, key: Key, limit: int, wanted: Callable[[Entry[State]], bool] = lambda _: True) -> Match[State]:
         """The wanted entry that saves most of the first `limit` tokens. Changes nothing."""
-        entries = self._sorted.get(key.scope)
-        if not entries:
-            return Match()
-        place = bisect_left(entries, key.token_bytes, key=_packed)
-        neighbours = entries[max(0, place - 1) : place + 1]
-        common, known = max((key.common(entry.key), len(entry.key)) for entry in neighbours)
-        ceiling = min(common, limit)
+        nearest = [(key.common(entry.key), len(entry.key)) for side in self._sides(key) for entry in islice(side, 1)]
         best, best_reach = None, 0
-        for entry in (*neighbours, *entries):
-            # Most entries could not win even with the longest prefix, and need no comparing.
-            if entry.reach(ceiling) <= best_reach or not (entry.usable and wanted(entry)):
-                continue
-            reach = entry.reach(min(limit, key.common(entry.key)))
-            if reach > best_reach:
-                best, best_reach = entry, reach
-        return Match(best, best_reach, common, known)
+        for side in self._sides(key):
+            for entry in islice((each for each in side if each.usable and wanted(each)), NEIGHBOURS):
+                if (common := min(limit, key.common(entry.key))) <= best_reach:
+                    break
+                if (reach := entry.reach(common)) > best_reach:
+                    best, best_reach = entry, reach
+        return Match(best, best_reach, *max(nearest, default=(0, 0)))
+
+    def near(self, key: Key) -> list[Entry[State]]:
+        """The entries that share most with it."""
+        return [entry for side in self._sides(key) for entry in islice(side, NEIGHBOURS)]
 
     def touch(self, entry: Entry[State]) -> None:
         self._uses += 1
@@ -113,7 +114,10 @@ class StateIndex(Generic[State]):
         self.touch(entry)
         entry.serial = self._uses
         gone = []
-        for older in list(self._sorted.get(entry.key.scope, ())):
+        for older in self.near(entry.key):
+            # One that will never be written cannot stand in for one that may be.
+            if entry.transient and not older.transient:
+                continue
             common = entry.key.common(older.key)
             covered = entry.reach(common)
             needed = older.key.reply_start if older.key.outdated_by(entry.key) else len(older.key)
@@ -125,8 +129,13 @@ class StateIndex(Generic[State]):
         self._entries[entry.serial] = entry
         insort(self._sorted.setdefault(entry.key.scope, []), entry, key=_packed)
         self.nbytes += entry.nbytes
-        while self.nbytes > self.limit:
-            gone.append(min(self._entries.values(), key=self._worth))
+        return gone + self.shrink(self.limit)
+
+    def shrink(self, nbytes: float) -> list[Entry[State]]:
+        """Evict entries until it holds no more than that, and return them."""
+        gone = []
+        while (excess := self.nbytes - nbytes) > 0:
+            gone.append(min(self._entries.values(), key=lambda entry: self._worth(entry, excess)))
             self.remove(gone[-1])
         return gone
 
@@ -139,17 +148,23 @@ class StateIndex(Generic[State]):
         if not self._sorted[entry.key.scope]:
             del self._sorted[entry.key.scope]
 
+    def _sides(self, key: Key) -> tuple[Iterator[Entry[State]], ...]:
+        """The entries before and after its place. Along each side, they share ever less with it."""
+        entries = self._sorted.get(key.scope, [])
+        place = bisect_left(entries, key.token_bytes, key=_packed)
+        return tuple(map(entries.__getitem__, side) for side in (range(place - 1, -1, -1), range(place, len(entries))))
+
     def _covered(self, entry: Entry[State]) -> int:
         return entry.covered if entry.covered_by in self._entries else 0
 
-    def _worth(self, entry: Entry[State]) -> float:
+    def _worth(self, entry: Entry[State], excess: float) -> float:
         """The work that only this entry saves, for each byte, discounted by the time since it was used.
 
         Only the bytes that must be freed count, or a long conversation would go to make room for a title.
         """
         if not entry.usable:
             return 0.0
-        freed = max(1, min(entry.nbytes, self.nbytes - self.limit))
+        freed = max(1, min(entry.nbytes, excess))
         return (len(entry.key) - self._covered(entry)) / freed / (1 + self._uses - entry.used)
 
 

@@ -23,6 +23,9 @@ class Origin:
         found = {_DETAILS.get(name, name) for name in names if self._differs(other, name)}
         return sorted(found) if self.vocabulary_size == other.vocabulary_size else [*sorted(found), "vocabulary"]
 
+    def is_same_model(self, other: "Origin") -> bool:
+        return not {"model", "vocabulary"} & set(self.differences(other))
+
     def _differs(self, other: "Origin", name: str) -> bool:
         ours, theirs = self.identity.get(name), other.identity.get(name)
         if ours is None or theirs is None:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from weakref import WeakSet
+from typing import Any
+from weakref import ref
 
 from server.cache.budget import Budget
 from server.cache.checkpoints import LIKELY, thin
@@ -35,17 +36,18 @@ class PromptCache:
         # The shortest state that RAM could not hold. Saving a longer one would only waste time and memory.
         self._too_long = math.inf if budget.ram else 0
         # Each state is offered to the disk once, so that one for which it has no place is not tried for ever.
-        self._offered: WeakSet[Entry[Snapshot]] = WeakSet()
+        self._unoffered: list[ref[Entry[Snapshot]]] = []
 
-    def in_ram(self, key: Key) -> int:
-        """How many of these tokens could be had from RAM."""
-        return self.ram.find(key, len(key)).reach
+    def in_ram(self, key: Key, *, lasting: bool = False) -> int:
+        """How many of these tokens could be had from RAM; with `lasting`, from a state that may reach the disk."""
+        return self.ram.find(key, len(key), lambda entry: not (lasting and entry.transient)).reach
 
     def wanted_on_disk(self, key: Key, *, exactly: bool = False) -> bool:
         """Whether the disk lacks enough of these tokens for a new file to pay, or with `exactly`, lacks any."""
         if self.disk is None:
             return False
-        if any(key.outdated_by(entry.key) for entry in (*self.disk.files, *self.disk.unwritten) if entry.usable):
+        on_disk = (*self.disk.files.near(key), *self.disk.unwritten)
+        if any(key.outdated_by(entry.key) for entry in on_disk if entry.usable):
             return False
         held = max(states.find(key, len(key)).reach for states in (self.disk.files, self.disk.unwritten))
         return worth_copying(len(key) - held, 0 if exactly else len(key))
@@ -68,6 +70,7 @@ class PromptCache:
             self._too_long = len(key)
         else:
             fitted.transient = transient
+            self._unoffered += [ref(fitted)] if self.disk else []
         for gone in self.ram.add(fitted) if fitted else ():
             if not gone.transient and gone.key.common(key) < len(gone.key) and not gone.key.outdated_by(key):
                 self._spill(gone.key, partial(replace, gone))
@@ -78,11 +81,10 @@ class PromptCache:
         return Entry(key, stops, saved.nbytes + TOKEN_OVERHEAD * len(key), saved)
 
     def write(self, entry: Entry[Snapshot]) -> bool:
-        self._offered.add(entry)
         return self.disk is not None and self.disk.write(entry)
 
     def offer_again(self) -> None:
-        self._offered.clear()
+        self._unoffered = [ref(entry) for entry in self.ram][::-1]
 
     def refuse(self, key: Key) -> None:
         """llama.cpp will not load this state. Its file stays, for another release or other settings."""
@@ -94,15 +96,17 @@ class PromptCache:
                 self.ram.remove(saved)
 
     def next_to_write(self, *, exactly: bool) -> Entry[Snapshot] | None:
-        """The most recently used state that is only in RAM."""
-        for entry in self.ram:
-            if not (entry.transient or entry in self._offered) and self.wanted_on_disk(entry.key, exactly=exactly):
+        """The newest state that is only in RAM. It is not offered again."""
+        while self._unoffered:
+            entry = self._unoffered.pop()()
+            if entry and entry in self.ram and not entry.transient and self.wanted_on_disk(entry.key, exactly=exactly):
                 return entry
         return None
 
-    def keys(self) -> list[Key]:
-        on_disk = (*self.disk.files, *self.disk.unwritten) if self.disk else ()
-        return [entry.key for entry in (*self.ram, *on_disk)]
+    def keys(self, near: Key | None = None) -> list[Key]:
+        """Of all its states, or of those that share most with `near`."""
+        tiers: list[StateIndex[Any]] = [self.ram, *((self.disk.files, self.disk.unwritten) if self.disk else ())]
+        return [entry.key for tier in tiers for entry in (tier if near is None else tier.near(near))]
 
     def erase(self, unwanted: Callable[[Key], bool], owner: str | None = None) -> Future[None] | None:
         """Forget every copy of those states. The result is that of `DiskCache.erase`."""

@@ -3,6 +3,7 @@
 import logging
 import re
 from dataclasses import dataclass, replace
+from functools import partial
 
 from server.chat.prompt.images import ImageReader
 from server.chat.prompt.opening import Opening
@@ -12,7 +13,7 @@ from server.chat.reply_setup import ReplySetups
 from server.chat.syntax.arguments.base import to_json
 from server.chat.syntax.grammars.schema import check_depth
 from server.errors import RequestError
-from server.request import Conversation, GenerationRequest, MessageStart
+from server.request import Conversation, GenerationRequest, MessageStart, is_scope_of
 from server.settings.chat import ChatSettings
 from speculative import Engine, Image, InputError, Sampler, SamplingParams, Vocabulary, text_only
 from speculative.internal import GrammarError, TooLargeError
@@ -77,6 +78,10 @@ class ChatFormat:
         scored = prompt.tokens if request.score_prompt else ()
         setup = replace(setup, scored=scored)
         return Prepared(prompt.text, prompt.tokens, prompt.boundaries, prompt.messages, setup, prompt.images)
+
+    def forget(self, owner: str) -> None:
+        """Drop the messages that it has kept for an owner, who is a digest as in a scope."""
+        self._prompter.forget(partial(is_scope_of, owner))
 
     def _render(self, request: GenerationRequest) -> tuple[Prompt, Opening | None]:
         if not isinstance(request.input, Conversation):

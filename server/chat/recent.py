@@ -13,10 +13,16 @@ Value = TypeVar("Value")
 
 class Recent(Generic[Value]):
     def __init__(self, capacity: int) -> None:
-        self._items: LRUCache[Hashable, tuple[Value, int]] = LRUCache(capacity, itemgetter(1))
+        self._items: LRUCache[tuple[str, Hashable], tuple[Value, int]] = LRUCache(capacity, itemgetter(1))
         self._lock = threading.Lock()
 
-    def get(self, key: Hashable, size: int, make: Callable[[], Value]) -> Value:
+    def forget(self, unwanted: Callable[[str], bool]) -> None:
+        with self._lock:
+            for key in [key for key in self._items if unwanted(key[0])]:
+                del self._items[key]
+
+    def get(self, key: tuple[str, Hashable], size: int, make: Callable[[], Value]) -> Value:
+        """A key starts with its scope."""
         with self._lock, suppress(KeyError):
             return self._items[key][0]
         value = make()

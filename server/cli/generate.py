@@ -19,6 +19,7 @@ from speculative.internal import SAMPLED
 # A terminal would obey these, and a model can be made to write them.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SURROGATES = re.compile("[\ud800-\udfff]")
+_MODEL_NAME = re.compile(r"[\w.-]+/[\w.-]+:\w+|\S+\.gguf")
 _DRAFTED = "\x1b[32m{}\x1b[0m"
 
 
@@ -64,6 +65,9 @@ def main(argv: list[str]) -> int:
 
 def _prompt(arguments: argparse.Namespace) -> str:
     prompt: str | None = arguments.flagged_prompt if arguments.prompt is None else arguments.prompt
+    if arguments.prompt and _MODEL_NAME.fullmatch(arguments.prompt):
+        flag = "-m" if arguments.prompt.endswith(".gguf") else "-hf"
+        raise UsageError(f"is {arguments.prompt} a model? Then put {flag} before it. If it is the prompt, put -p")
     if prompt is None or prompt == "-":
         if arguments.file is None and sys.stdin.isatty():
             print("Type the prompt, then Ctrl-D on a line of its own.", file=sys.stderr)

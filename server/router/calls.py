@@ -106,10 +106,10 @@ class Answer(NamedTuple):
     body: bytes
 
 
-async def ask(socket: str, path: str, body: bytes = b"") -> Answer | None:
+async def ask(socket: str, path: str, body: bytes = b"", owner: str = "") -> Answer | None:
     """A request of the router's own: a POST if it has a body. None if the child has gone."""
     try:
-        async with call(socket, "POST" if body else "GET", path, body=body) as reply:
+        async with call(socket, "POST" if body else "GET", path, body=body, owner=owner) as reply:
             return Answer(reply.status, await reply.read())
     except ChildGoneError:
         return None

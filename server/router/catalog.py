@@ -33,6 +33,8 @@ class Entry:
     settings: ServerSettings
     preset: PresetOnly
     listed: bool = True
+    # The folder above its own for slot files. Files that lie there can be restored too.
+    common_slots: Path | None = None
 
 
 def serves_several(invocation: Invocation[ServerSettings]) -> bool:
@@ -122,11 +124,12 @@ def _validated(kind: type[S], given: Givens) -> S:
 
 def _entry(name: str, source: str, given: Givens) -> Entry:
     own = _validated(ServerSettings, given)
-    # In one folder, each model would delete the others' files first when it needs room.
-    plain = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII).lstrip(".")[:100]
-    cache_dir = own.cache_dir and own.cache_dir / f"{plain}-{digest(name)[:8]}"
-    own = own.model_copy(update={"alias": tuple(dict.fromkeys([name, *own.alias])), "cache_dir": cache_dir})
-    return Entry(name, source, own, _validated(PresetOnly, given))
+    # In one folder, each model would delete or overwrite the others' files.
+    folder = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII).lstrip(".")[:100] + f"-{digest(name)[:8]}"
+    paths = {"cache_dir": own.cache_dir, "slot_save_path": own.slot_save_path}
+    changes = {setting: path and path / folder for setting, path in paths.items()}
+    settings = own.model_copy(update={"alias": tuple(dict.fromkeys([name, *own.alias])), **changes})
+    return Entry(name, source, settings, _validated(PresetOnly, given), common_slots=own.slot_save_path)
 
 
 def _check_names(entries: list[Entry]) -> None:

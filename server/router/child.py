@@ -51,16 +51,16 @@ class BehindRouter(FrontMiddleware):
 def main(channel: Connection, folder: Path) -> int:
     share_one_heap()
     threading.Thread(target=_end_with_router, args=(folder,), daemon=True).start()
-    name, settings = channel.recv()
+    name, settings, common_slots = channel.recv()
     try:
         logs.configure(settings, name)
-        return _serve(channel, name, settings)
+        return _serve(channel, name, settings, common_slots)
     except (SpeculativeError, ModelError) as error:
         logger.critical("%s", error)
         return 1
 
 
-def _serve(channel: Connection, name: str, settings: ServerSettings) -> int:
+def _serve(channel: Connection, name: str, settings: ServerSettings, common_slots: Path | None) -> int:
     with listen([settings.host], 0) as sockets:
         resolved = resolve_models(settings)
         while (responses := channel.recv()) == MEASURE:
@@ -69,7 +69,7 @@ def _serve(channel: Connection, name: str, settings: ServerSettings) -> int:
         app = create_app(settings, front=BehindRouter)
         # A redirect would name this socket.
         app.router.redirect_slashes = False
-        app.state.affinity = affinity(name)
+        app.state.affinity, app.state.common_slots = affinity(name), common_slots
         if responses is not None:
             app.state.responses = responses
         HttpServer(app).run(sockets)

@@ -30,7 +30,7 @@ class Model:
     asleep: dict[str, Answer] | None = None
     responses: ResponseStore | None = None
     # As in `Child.load`.
-    scales: bytes = b""
+    scales: dict[str, bytes] = field(default_factory=dict)
     card: dict[str, Any] = field(default_factory=dict)
     # If its last child ended unasked.
     exit_code: int | None = None

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any
@@ -65,7 +65,7 @@ class Child:
 
     async def introduce(self) -> None:
         settings = self._entry.settings.model_copy(update={**_BEHIND_THE_ROUTER, "host": self.socket})
-        await self._send((self._entry.name, settings))
+        await self._send((self._entry.name, settings, self._entry.common_slots))
 
     async def measure(self) -> Need:
         """Like `load`, it raises ChildGoneError once the process has ended."""
@@ -73,11 +73,11 @@ class Child:
         self.places = need.devices | {HOST}
         return need
 
-    async def load(self, scales: bytes) -> None:
-        """`scales` is the last body with which a client set the scales of the model's adapters, if any did."""
+    async def load(self, scales: Mapping[str, bytes]) -> None:
+        """`scales` has the last body with which each owner set the scales of the model's adapters."""
         self.host_bytes = await self._exchange(self.responses)
-        if scales:
-            await ask(self.socket, SCALES_PATH, scales)
+        for owner, body in list(scales.items()):
+            await ask(self.socket, SCALES_PATH, body, owner)
         listing = await ask(self.socket, "/v1/models")
         if listing is None or listing.status != 200 or self.stopping or self.exited.is_set():
             await self.exited.wait()

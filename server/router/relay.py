@@ -146,7 +146,7 @@ class _Relayed(Response):
         asking = call(child.socket, http.method, target, scope["headers"], self._body, owner(http), request_id(http))
         async with asking as reply:
             if (http.method, scope["path"], reply.status) == ("POST", SCALES_PATH, 200):
-                self._model.scales = self._body
+                self._model.scales[owner(http)] = self._body
             streams = dict(reply.headers).get(b"content-type", b"").startswith(b"text/event-stream")
             # Until a whole reply is here, an error can still take its place.
             piece = b"" if streams else await reply.read()

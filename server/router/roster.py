@@ -91,7 +91,7 @@ class Roster:
         self.models = {name: self.models.get(name) or Model(entry) for name, entry in entries.items()}
         for name, model in self.models.items():
             if model.entry.settings != entries[name].settings:
-                model.card, model.scales = {}, b""
+                model.card, model.scales = {}, {}
                 self.loader.unload(model)
             model.entry = entries[name]
         self._publish({"model": "*", "event": "models_reload"})
@@ -114,7 +114,8 @@ class Roster:
         if self._announced.get(model.name, "unloaded") == model.status:
             return
         self._announced[model.name] = model.status
-        self._publish({"model": model.name, "event": "model_status", "data": {"status": model.status}})
+        failure = {} if model.exit_code is None else {"exit_code": model.exit_code}
+        self._publish({"model": model.name, "event": "model_status", "data": {"status": model.status, **failure}})
         if self.single and not self._stopping and (model.loads, model.status) in ((0, "unloaded"), (1, "loaded")):
             self.failure = None if model.loads else "The model could not be loaded."
             self.on_change()

@@ -51,6 +51,7 @@ def _card(model: Model) -> dict[str, Any]:
     settings = model.entry.settings
     return {
         **model_card(settings.alias, settings.tags, _STARTED, vision=settings.mmproj is not None),
+        **({"context_length": settings.ctx_size} if settings.ctx_size and settings.parallel <= 1 else {}),
         **model.card,
         "source": model.entry.source,
         "status": {"value": model.status, **failure},

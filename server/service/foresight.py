@@ -11,7 +11,7 @@ from cachetools import LRUCache
 from server.cache.keys import Fingerprint
 from server.errors import RequestError
 from server.events import Event
-from server.request import Conversation, GenerationRequest, Message
+from server.request import Conversation, GenerationRequest, Message, Scope
 from server.service.habits import Habits, learn, sent_back
 from server.service.preparing import Preparer
 from server.service.submission import as_message
@@ -53,7 +53,7 @@ class Foresight:
         self._preparer = preparer
         self._threads = threads
         self._slots = slots
-        self._answered: LRUCache[Hashable, _Answered] = LRUCache(_REMEMBERED)
+        self._answered: LRUCache[tuple[Scope, int], _Answered] = LRUCache(_REMEMBERED)
         self._habits: LRUCache[Hashable, Habits] = LRUCache(_REMEMBERED)
 
     def asked(self, request: GenerationRequest) -> list[Message]:
@@ -81,6 +81,10 @@ class Foresight:
         if messages and messages[-1].role != "assistant" and request.cache_prompt and request.slot is None:
             foreseeing = asyncio.create_task(self._foresee(request, prompt, reply))
             self._answered[_place(request, messages)] = _Answered(_last_replies((*messages, reply)), foreseeing)
+
+    def forget(self, owner: str) -> None:
+        for place in [place for place in self._answered if place[0].owner == owner]:
+            self._answered.pop(place).cancel()
 
     async def _foresee(
         self, request: GenerationRequest, prompt: Fingerprint, reply: Message
@@ -128,7 +132,7 @@ def _last_replies(messages: Sequence[Message]) -> list[Message]:
     return [message for message in messages if message.role == "assistant"][-2:]
 
 
-def _place(request: GenerationRequest, messages: Sequence[Message]) -> Hashable:
+def _place(request: GenerationRequest, messages: Sequence[Message]) -> tuple[Scope, int]:
     """Recognises a point in a conversation, whatever the client does to the assistant's messages."""
     return request.scope, hash(tuple(message.content for message in messages if message.role != "assistant"))
 

@@ -91,7 +91,7 @@ class Service(Served):
             if not submission.failed:
                 submission.tokens[choice].clear()
                 jobs[choice] = job
-                self.slots.submit([job])
+                self.slots.submit([job], admitted=True)
             return submission.decoders[choice]
 
         # The prompts of one request share their schemas.
@@ -113,6 +113,11 @@ class Service(Served):
         for (subject, param, _), fault in zip(subjects, faults, strict=True):
             if fault:
                 raise RequestError(f"Cannot check replies against the schema of {subject}: {fault}.", param=param)
+
+    def forget(self, owner: str) -> None:
+        """Drop the messages and replies that are kept for an owner's next requests."""
+        self.chat.forget(owner)
+        self._foresight.forget(owner)
 
     async def render(self, request: GenerationRequest) -> Prompt:
         """The prompt that `start` would evaluate, whether or not it fits."""

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from functools import partial
 
 from server.cache.checkpoints import LIKELY
 from server.cache.keys import Fingerprint, Key
 from server.cache.store import PromptCache
 from server.errors import RequestError
-from server.request import Scope
+from server.request import Scope, is_scope_of
 from server.slots.job import Job, Waiter
 from server.slots.pool import Pool
 from server.slots.slot import Slot
@@ -47,6 +48,7 @@ class SlotActions:
         if held is None:
             return 0, None
         self._pool.clear(slot)
+        self._engine.forget(str(held.scope).__eq__)
         # What was read ahead, and the state that it follows, are one conversation.
         twins = [key for key in self._keys() if _follows(key, held) or _follows(held, key)]
         for other in self._pool.idle:
@@ -56,6 +58,7 @@ class SlotActions:
 
     def forget(self, prompt: Fingerprint) -> Deletion:
         """Erase each state that holds a prompt, and its earlier stages. A running request keeps its own."""
+        self._engine.forget(str(prompt.scope).__eq__)
         held = list(filter(prompt.begins, self._keys()))
         return self._erase_all(lambda key: any(map(key.leads_to, held)))
 
@@ -66,6 +69,7 @@ class SlotActions:
         for job, slot in self._worker.running:
             if job.key.scope.owner == owner:
                 job.purged = slot.transient = True
+        self._engine.forget(partial(is_scope_of, owner))
         return self._erase_all(lambda key: key.scope.owner == owner, owner)
 
     def restore(

@@ -114,8 +114,8 @@ class AheadReader:
     def _start(self, may_copy: bool) -> Slot | None:
         if not self._waiting:
             return None
-        held = (*self._cache.keys(), *(slot.key for slot in self._pool.slots))
         for job in list(self._waiting):
+            held = (*(slot.key for slot in self._pool.slots), *self._cache.keys(job.key))
             offers = reuse.offers(job, self._pool.slots, self._cache, self._engine, self._engine.traits.n_ctx_seq)
             found = admission.choose((each for each in offers if not each.file), 0, self._engine.ledger(), ())
             # A conversation that has left the cache may have been erased, and must not come back.

@@ -33,6 +33,8 @@ Result = TypeVar("Result")
 
 # How long stopping may spend on the disk cache, after the requests have drained.
 SAVE_SECONDS = 60.0
+# A server that has had no pause for so long writes to its disk cache between steps.
+OVERDUE_SECONDS = 30.0
 
 
 class SlotManager:
@@ -54,11 +56,15 @@ class SlotManager:
         self._refusal: RequestError | None = None
         # When draining must end, once it has begun.
         self._deadline: float | None = None
+        # When the disk cache last lacked nothing.
+        self._written_at = time.monotonic()
 
         if settings.slot_save_path:
             remove_partial_files(settings.slot_save_path)
-        kv_bytes = engine.description.get("memory_mib", {}).get("kv", 0) * MIB
-        budget = choose_budget(settings, host_memory()[0], kv_bytes / engine.traits.n_ctx)
+        kv_bytes, mapped = (engine.description.get("memory_mib", {}).get(kind, 0) * MIB for kind in ("kv", "mapped"))
+        free = host_memory()[0]
+        # Weights that cannot all stay in memory are paged anyway, and a conversation is still worth its room.
+        budget = choose_budget(settings, max(int(free - mapped), free // 4), kv_bytes / engine.traits.n_ctx)
         self.origin = Origin(engine.identity, engine.vocabulary.size)
         self._cache = PromptCache(settings, budget, self.origin, engine.traits, self._wake)
         self._pool = Pool(engine, self._cache, settings, budget)
@@ -76,13 +82,14 @@ class SlotManager:
         if full and any(job.scope.owner == scope.owner for job in list(self._open)):
             raise QueueFullError(self._settings.max_queue)
 
-    def submit(self, jobs: Sequence[Job]) -> None:
-        """All or none. Raises QueueFullError, or a 503 once the manager has stopped."""
+    def submit(self, jobs: Sequence[Job], *, admitted: bool = False) -> None:
+        """All or none. Raises a 503 once it has stopped, and QueueFullError unless their request was `admitted`."""
         for job in jobs:
             job.number = next(self._numbers)
         with self._lock:
             self._check_open()
-            self.check_room(len(jobs), jobs[0].scope)
+            if not admitted:
+                self.check_room(len(jobs), jobs[0].scope)
             self._open.update(jobs)
             self._inbox.put(partial(self._worker.add, list(jobs)))
 
@@ -191,6 +198,8 @@ class SlotManager:
             busy = worker.turn()
             if had_jobs:
                 quiet_since = time.monotonic()
+                if quiet_since - self._written_at > max(OVERDUE_SECONDS, self._settings.cache_write_delay):
+                    self._write_next()
             if not busy:
                 with suppress(Empty):
                     self._obey(self._inbox.get(timeout=self._rest(quiet_since)))
@@ -215,9 +224,15 @@ class SlotManager:
         disk = self._cache.disk
         if (delay := max(delay, disk.retry_at - time.monotonic() if disk else 0)) > 0:
             return min(delay, threading.TIMEOUT_MAX)
-        if disk is None or disk.busy:
-            return None
-        return 0.0 if self._pool.write_next(exactly=False) else None
+        return 0.0 if self._write_next() else None
+
+    def _write_next(self) -> bool:
+        disk = self._cache.disk
+        if disk is None or disk.busy or disk.retry_at > time.monotonic():
+            return False
+        if not (writes := self._pool.write_next(exactly=False)):
+            self._written_at = time.monotonic()
+        return writes
 
     def _run_actions(self) -> None:
         for item in list(self._actions):
@@ -237,6 +252,8 @@ class SlotManager:
 
     def _save_cache(self) -> None:
         disk, deadline = self._cache.disk, time.monotonic() + SAVE_SECONDS
+        # A pause passes over states that add only a few tokens to a file.
+        self._cache.offer_again()
         while disk and (disk.busy or self._pool.write_next(exactly=True)):
             disk.settle(max(0.0, deadline - time.monotonic()))
             if time.monotonic() >= deadline:

@@ -55,6 +55,10 @@ class Pool:
 
     def prepare(self, job: Job, found: Found) -> Slot:
         """An idle slot that holds what was found, or nothing if its copy fails. Admission has seen to the room."""
+        for slot in self.idle if self._cache.disk and not job.cache_prompt else ():
+            # This turn will never be written, so it must not take the place of the turns before it.
+            if not slot.transient and slot.key.leads_to(job.key) and self._loss(slot):
+                self._keep(slot)
         if found.saved:
             return self._restore(job, found.saved)
         source = None if found.holder is None else self.slots[found.holder]
@@ -210,7 +214,7 @@ class Pool:
     def write_next(self, *, exactly: bool) -> bool:
         """Offer the disk the most recently used state that it lacks. False if there is none."""
         for slot in sorted(self.idle, key=lambda slot: -slot.last_used):
-            in_ram = any(entry.key == slot.key and not entry.transient for entry in self._cache.ram)
+            in_ram = any(entry.key == slot.key and not entry.transient for entry in self._cache.ram.near(slot.key))
             writable = self._caching and not (slot.offered or slot.transient or in_ram)
             if writable and self._cache.wanted_on_disk(slot.key, exactly=exactly):
                 slot.offered = True
@@ -262,7 +266,9 @@ class Pool:
         if 0 < slot.key.reply_start <= common:
             # The conversation goes on without this reply as it was written, so nobody will ask for it.
             return 0
-        lost = slot.length - max(common, self._cache.in_ram(slot.key))
+        lost = slot.length - max(
+            common, self._cache.in_ram(slot.key, lasting=bool(self._cache.disk) and not slot.transient)
+        )
         return lost if worth_copying(lost, slot.length) else 0
 
     def _keep(self, slot: Slot) -> bool:

@@ -257,6 +257,7 @@ class Worker:
         if job.purged:
             # It may have been preempted.
             self._cache.erase(lambda key: key.leads_to(job.key))
+            self._engine.forget(job.hints.scope.__eq__)
         if job.ended:
             return False
         job.ended = self.changed = True

@@ -1,7 +1,7 @@
 """What a drafter is. A drafter's bug can cost speed, but can never change the output."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 
 from speculative.sequence import Blob, Sequence
@@ -43,6 +43,9 @@ class Drafter:
 
     def end(self, sequence: Sequence) -> None:
         """The request finished or was cancelled. `sequence.tokens` holds its prompt and reply."""
+
+    def forget(self, unwanted: Callable[[str], bool]) -> None:
+        """Drop the text that it keeps of the finished requests of those scopes."""
 
 
 class ModelDrafter(Drafter, ABC):

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from speculative.drafters.base import Drafter, Guess
@@ -88,6 +89,9 @@ class Lookup(Drafter):
         conversation = self._requests.pop(sequence.id).conversation
         conversation.take_reply(sequence.tokens)
         self.library.give_back(conversation, sequence.prompt_length)
+
+    def forget(self, unwanted: Callable[[str], bool]) -> None:
+        self.library.forget(unwanted)
 
     def _from_earlier_replies(self, request: _Request, tail: list[int], limit: int, to_beat: int) -> list[Candidate]:
         """Only longer matches count: the conversation's own replies are among them, and would vote twice."""

@@ -1,6 +1,7 @@
 """llama-server's ngram-mod, rule for rule: a hash table from n tokens to the token that last followed them."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -122,6 +123,10 @@ class NgramMod(Drafter):
         if reader.poor_rounds >= _POOR_ROUNDS:
             reader.table.clear()
             reader.cursor = reader.poor_rounds = 0
+
+    def forget(self, unwanted: Callable[[str], bool]) -> None:
+        for scope in list(filter(unwanted, self._tables)):
+            self._tables.pop(scope).clear()
 
     def _table(self, scope: str) -> _Table:
         table = self._tables.pop(scope, None) or _Table(self._n_match)

@@ -50,10 +50,22 @@ class Embedder:
         """A score for each document. A higher one answers the query better."""
         return [float(score[0]) for score in self.run(self.pairs(query, documents))]
 
-    def pairs(self, query: str, documents: Iterable[str]) -> list[Passage]:
+    def pairs(
+        self, query: str, documents: Iterable[str], per_document: int | None = None, in_all: int | None = None
+    ) -> list[Passage]:
+        """A document's end is cut off, to keep it or its whole passage within so many tokens."""
         if self.pooling != "rank":
             raise InputError("This model gives vectors, and cannot rank.")
+        if per_document or in_all:
+            return [self._pairs.cut_passage(query, each, per_document, in_all) for each in documents]
         return self._pairs.passages(query, list(documents))
+
+    def cut(self, passage: Passage, most: int) -> Passage:
+        """Its first tokens. A closing control token stays, since some models pool there."""
+        if len(passage) <= most:
+            return passage
+        closing = [token for token in passage.tokens[-1:] if self.vocabulary.is_control(token)]
+        return Passage([*passage.tokens[: most - len(closing)], *closing])
 
     def check(self, passages: Sequence[Passage]) -> None:
         """Raises InputError for the first that cannot be evaluated. llama.cpp would abort on some."""

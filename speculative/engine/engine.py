@@ -84,6 +84,7 @@ class Engine:
         self._on_close = parts.on_close
         self._lock = threading.Lock()
         self._closed = False
+        self._drafters = drafters
         self._model_drafters = [drafter for drafter in drafters if isinstance(drafter, ModelDrafter)]
         self._memory = Memory(target, self._model_drafters, self.totals.drafter_faults)
         self._drafting = Drafting(drafters, policy, self._memory, self.traits, self.totals)
@@ -220,6 +221,12 @@ class Engine:
     @_exclusive
     def clear(self, sequence: Sequence) -> None:
         self._clear(sequence)
+
+    @_exclusive
+    def forget(self, unwanted: Callable[[str], bool]) -> None:
+        """Have the drafters drop the text of finished requests, for each scope that is `unwanted`."""
+        for drafter in self._drafters:
+            drafter.forget(unwanted)
 
     @_exclusive
     def checkpoint(self, sequence: Sequence) -> Checkpoint | None:

@@ -36,6 +36,18 @@ class PairFormat:
         ]
         return [Passage([*first, *vocabulary.tokenize(document), *end], len(first)) for document in documents]
 
+    def cut_passage(self, query: str, document: str, per_document: int | None, in_all: int | None) -> Passage:
+        tokens = self._vocabulary.tokenize(document)
+        kept = min(len(tokens), per_document or len(tokens))
+        while True:
+            (passage,) = self.passages(
+                query, [self._vocabulary.detokenize(tokens[:kept]) if tokens[kept:] else document]
+            )
+            # A document that is cut may be split into other tokens, so its passage is measured again.
+            if not (kept and in_all and len(passage) > in_all):
+                return passage
+            kept = max(0, kept - (len(passage) - in_all))
+
     def _filled(self, texts: dict[str, str]) -> Passage:
         tokens = []
         for part in self._template:

@@ -67,7 +67,7 @@ def _can_join(lanes: list[Lane], lane: Lane, traits: Traits) -> bool:
     last = lanes[-1]
     if lane.sequence.adapters != last.sequence.adapters:
         return False
-    if lane.tile or last.tile:
+    if lane.tile or last.tile or not traits.shares_passes:
         return False
     if needs_equal_lengths(traits):
         neighbours = traits.unified or lane.sequence.id == last.sequence.id + 1

@@ -2,6 +2,7 @@
 
 import io
 import threading
+from contextlib import suppress
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -36,6 +37,13 @@ def read_pixels(file: bytes, most_pixels: int) -> Pixels:
     # Pillow's decoders raise errors of many types.
     except Exception:
         raise InputError("The file is damaged or cut short.") from None
+
+
+def count_pixels(file: bytes) -> int:
+    """From its header alone. Zero for a file that has none."""
+    with suppress(Exception), Image.open(io.BytesIO(file), formats=_FORMATS) as image:
+        return image.width * image.height
+    return 0
 
 
 def _in_rgb(image: Image.Image) -> Image.Image:

@@ -8,7 +8,7 @@ from speculative.engine.drafting import Drafting
 from speculative.engine.memory import Memory
 from speculative.engine.passes import Lane, into_passes
 from speculative.engine.work import SAMPLED, Outcome, Totals, Work
-from speculative.errors import BackendError, EvaluationError, MemoryFullError
+from speculative.errors import BackendError, EvaluationError, MemoryFullError, OutOfStepError
 from speculative.policy.base import Clock, Copy, Draft, PassShape
 from speculative.rollback import Rollback, choose_rollback
 from speculative.sequence import Blob, Sequence
@@ -51,6 +51,7 @@ class Stepper:
             return self._run_smaller(lanes) or [Outcome(lanes[0].sequence, starved=True)]
         except (MemoryError, EvaluationError) as error:
             untouched = isinstance(error, MemoryError) and all(map(self._stands_still, lanes))
+            untouched |= isinstance(error, OutOfStepError)
             if untouched and (outcomes := self._run_smaller(lanes)):
                 return outcomes
             outcomes = [self._failed(lane, error) for lane in lanes]

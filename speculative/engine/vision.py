@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import threading
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 _REMEMBERED = 4096
 # The side of a square that any model scales down.
 _HUGE = 8192
+# A prompt's new images may have the pixels of so many of the largest. By default that is 190 full-HD screenshots.
+_LARGEST_TOGETHER = 8
 
 
 class Vision:
@@ -72,6 +75,19 @@ class Vision:
             tiles.append(Tile(ids, part, partial(self._start, file, index, cells, last=index == last)))
             tokens += ids
         return Image(tuple(tokens), tuple(tiles))
+
+    def check_together(self, files: Iterable[bytes], scope: str = "") -> None:
+        """Raises InputError if reading all of one prompt's files would take too long. It decodes none."""
+        from speculative.engine.pictures import count_pixels
+
+        sizes = {(scope, hashlib.sha256(file).digest()): count_pixels(file) for file in files}
+        with self._lock:
+            new = [pixels for key, pixels in sizes.items() if key not in self._seen]
+        most = _LARGEST_TOGETHER * self._most_pixels
+        if sum(pixels for pixels in new if pixels <= self._most_pixels) > most:
+            raise InputError(
+                f"The images have over {most:,} pixels in all (see --image-max-pixels). Send smaller ones."
+            )
 
     def close(self) -> None:
         self._encoder.shutdown(cancel_futures=True)

@@ -17,6 +17,8 @@ READ_CACHE_TYPES = frozenset(("f16", "bf16", "q8_0"))
 # Packed weights cannot be paged out, so they must leave room for a context.
 _MOST_PACKED = 0.9
 _HEAD_MULTIPLE = 16
+# Their logits move with the cut of a prompt, in operations that ggml computes.
+_VARYING_ARCHITECTURES = frozenset(("cogvlm", "grok", "inkling2", "jamba", "mamba", "minimax-01", "minimax-m3"))
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Kernels:
     name: str
     reason: str
     beside_device: bool = False
+    # The weights do not fit in RAM, so they must stay as they are in their file.
+    paged: bool = False
 
     @property
     def ours(self) -> bool:
@@ -44,12 +48,12 @@ def choose_kernels(settings: ModelSettings, machine: Machine, weights: int, besi
             cause = f"this CPU can run {', '.join(usable)}" if usable else machine.why_no_kernels
             raise LoadError(f"--cpu-kernels {wanted} cannot run: {cause}.")
         return Kernels(wanted, "Forerun's, as set", beside_device)
+    if weights > _MOST_PACKED * machine.free:
+        return Kernels("ggml", f"{weights // MIB} MiB of weights may have to be paged from their file", paged=True)
     if not usable:
         return Kernels("ggml", f"Forerun's cannot run: {machine.why_no_kernels}")
     if not settings.repack:
         return Kernels("ggml", "--no-repack")
-    if weights > _MOST_PACKED * machine.free:
-        return Kernels("ggml", f"{weights // MIB} MiB of weights may have to be paged from their file")
     return Kernels(usable[-1], "Forerun's, the fastest that this CPU has", beside_device)
 
 
@@ -61,6 +65,8 @@ def why_bits_vary(kernels: Kernels, shape: Shape, placement: Placement, sizes: S
         return "ggml's kernels round by the size of a pass"
     if types := {*shape.tensor_types.values()} - WEIGHT_TYPES - {"i32"}:
         return f"ggml's kernels multiply the {', '.join(sorted(types))} weights"
+    if shape.architecture in _VARYING_ARCHITECTURES:
+        return f"ggml's kernels compute a part of {shape.architecture} that rounds by the size of a pass"
     attends = any(layer.heads for layer in shape.layers)
     if attends and sizes.flash_attn == "off":
         return "flash attention is off"

@@ -123,6 +123,13 @@ class Plan:
         return add_up(usage, {projector.place: Usage(projector=projector.nbytes)}) if projector else usage
 
     @property
+    def mapped_bytes(self) -> int:
+        """The most of its weights that the CPU reads from their file's pages, which the system counts as free."""
+        copied = self.settings.effective_load_mode in ("none", "mlock", "mmap+mlock", "dio")
+        packed = self.kernels.ours and not self.kernels.beside_device
+        return 0 if copied or packed else _host_weights(self.target, self.draft)
+
+    @property
     def pipelined(self) -> bool:
         """By llama.cpp's own rule."""
         settings, placement = self.settings, self.target.placement
@@ -162,7 +169,7 @@ def asked_plan(settings: EngineSettings, machine: Machine, shape: Shape, draft_s
     )
     check_named(settings, draft_shape)
     draft = _draft_part(settings, machine, draft_shape, shape) if draft_shape else None
-    own_head = shape.has_head and _drafts_with(settings, "draft-mtp") and not (draft and draft.runs_head)
+    own_head = shape.can_run_head and _drafts_with(settings, "draft-mtp") and not (draft and draft.runs_head)
     target = Part(shape, placement, own_head)
     kernels = choose_kernels(settings, machine, _host_weights(target, draft), bool(placement.devices))
     sizes, flash_attention_reason = _asked_sizes(settings, machine, shape, placement, kernels)
@@ -178,7 +185,8 @@ def _asked_sizes(
     settings: EngineSettings, machine: Machine, shape: Shape, placement: Placement, kernels: Kernels
 ) -> tuple[Sizes, str]:
     n_seq = settings.parallel if settings.parallel > 0 else _AUTO_SLOTS
-    unified = settings.parallel < 0 if settings.kv_unified is None else settings.kv_unified
+    shares = settings.parallel < 0 and not shape.needs_separate_caches
+    unified = shares if settings.kv_unified is None else settings.kv_unified
     streams = 1 if unified else n_seq
     if settings.ctx_size:
         n_ctx_seq = whole_blocks(whole_blocks(settings.ctx_size) // streams)
@@ -222,6 +230,8 @@ def _draft_part(settings: EngineSettings, machine: Machine, shape: Shape, target
     trained = trained_kind(shape)
     if not _drafts_with(settings, trained or ("draft-mtp" if is_head else "draft-simple")):
         return None
+    if is_head and not shape.can_run_head:
+        raise LoadError(f"llama.cpp cannot run an MTP head of {shape.architecture}: leave the draft model out.")
     if trained:
         check_fit(shape, target)
     devices = choose_devices(settings.spec_draft_device or settings.device, machine, settings)

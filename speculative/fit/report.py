@@ -121,6 +121,8 @@ def plan_warnings(plan: Plan) -> list[str]:
     if settings.n_rs_seq not in ("auto", 0) and not shape.takes_snapshots:
         why = "rolls back by checkpoints only" if shape.state_bytes else "has no recurrent state"
         warnings.append(f"LLAMA_N_RS_SEQ={settings.n_rs_seq} is ignored: {shape.architecture} {why}.")
+    if shape.has_head and not shape.can_run_head and settings.wants("draft-mtp") is not False:
+        warnings.append(f"The model's MTP head is left out: llama.cpp cannot run one of {shape.architecture}.")
     if settings.spec_draft_model and not plan.draft:
         warnings.append(f"{settings.spec_draft_model.name} is not loaded: --spec-type names no drafter that uses it.")
     if 0 < (trained := trained_context(settings, shape)) < min(plan.sizes.n_ctx_seq, settings.ctx_size or 0):
@@ -151,6 +153,7 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
         "draft_model": _describe_part(plan.draft) if plan.draft else None,
         "memory_mib": {
             **in_mib(sum(plan.usage.values(), Usage())),
+            "mapped": _mib(plan.mapped_bytes),
             "each_further_snapshot": _mib(plan.snapshot_bytes if plan.target.shape.takes_snapshots else 0),
             "devices": {
                 place: {**in_mib(plan.usage[place]), "free": _mib(free)} for place, free in _free(plan).items()

@@ -13,6 +13,11 @@ _SNAPSHOT_ARCHITECTURES = re.compile(
     r"qwen35(moe)?|qwen4exp|clover_moe|nemotron_h(_moe)?|lfm2(moe)?|lfm3|kimi-k31?|glm5-next|bailingmoe3|deepseek41?"
     r"|inkling2(_loop)?"
 )
+# Architectures for whose MTP head llama.cpp has a graph. To run another's crashes it.
+_HEAD_ARCHITECTURES = re.compile(
+    r"qwen35(moe)?|qwen3next|qwen4exp|clef|bailingmoe3|cohere2moe|deepseek(2|32|4|41)|mistral4|glm-dsa|glm4moe|glm5-next"
+    r"|hy_v3|mellum|mimo2|nemotron_h_moe|step35|xing4_0"
+)
 # Where a file does not say: every n-th layer sees the whole context, and the others a sliding window.
 _WINDOW_PERIODS = {
     **dict.fromkeys(("gemma2", "gpt-oss"), 2),
@@ -98,6 +103,15 @@ class Shape:
     def is_assistant(self) -> bool:
         """An MTP head in a file of its own, which reads the target's cache."""
         return self.architecture.endswith("-assistant")
+
+    @property
+    def can_run_head(self) -> bool:
+        return self.is_assistant or (self.has_head and bool(_HEAD_ARCHITECTURES.fullmatch(self.architecture)))
+
+    @property
+    def needs_separate_caches(self) -> bool:
+        """In a cache that several sequences share, llama.cpp would make its sparse attention dense."""
+        return self.architecture == "minimax-m3"
 
     @property
     def has_head(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import llama_cpp
 import numpy as np
 
-from speculative.errors import EvaluationError, InputError, LoadError, MemoryFullError
+from speculative.errors import EvaluationError, InputError, LoadError, MemoryFullError, OutOfStepError
 from speculative.llama.adapters import apply_adapters
 from speculative.llama.assertions import surviving
 from speculative.llama.model import Model
@@ -223,7 +223,7 @@ class Context:
                 raise InputError("A tile takes a pass of its own, and one micro-batch if its cells see each other.")
             # Models with M-RoPE would accept a gap, and answer wrongly.
             if span.start != self.length(span.seq):
-                raise EvaluationError(f"Sequence {span.seq} stands at {self.length(span.seq)}, not {span.start}.")
+                raise OutOfStepError(f"Sequence {span.seq} stands at {self.length(span.seq)}, not {span.start}.")
 
     def _fill(self, spans: list[Span], hidden: Hidden | None) -> None:
         batch, position, before = self._batch, llama_cpp.llama_pos(), 0
@@ -335,6 +335,8 @@ def _read_traits(model: Model, handle: Any, params: llama_cpp.llama_context_para
         # Separate caches put the copy off until the next pass, and DeepSeek 4's are always separate.
         # A window never reuses a shared cell.
         shares_cells=unified and not _has_window(model),
+        # With several in a pass, its graph writes one sequence's recurrent state over another's.
+        shares_passes=model.architecture != "plamo2",
     )
 
 

@@ -38,7 +38,7 @@ def model_values(plan: Plan, part: Part) -> dict[str, Any]:
         "main_gpu": settings.main_gpu if 0 < settings.main_gpu < len(placement.devices) else 0,
         "load_mode": settings.effective_load_mode,
         "lazy_mode": settings.lazy_mode,
-        "use_extra_bufts": settings.repack,
+        "use_extra_bufts": settings.repack and not plan.kernels.paged,
         "no_host": settings.no_host,
         "check_tensors": settings.check_tensors,
         "load_mtp": part.runs_head,

@@ -61,7 +61,9 @@ class Positions:
         """It has been evaluated."""
         if tile := span.tile:
             start = span.start - tile.first
-            if tile.layout.positions != len(tile.layout.origin):
+            # An image that is one cell high has a position for each cell, though all stand at the first.
+            cells = len(tile.layout.origin)
+            if tile.layout.positions != cells or tile.layout.origin[-1, 0] != cells - 1:
                 self.folds[:] = [fold for fold in self.folds if fold.start < start]
                 self.folds.append(_Fold(start, span.start + len(span.tokens), tile.layout.positions))
         elif span.rows < len(span.tokens):

@@ -48,6 +48,16 @@ def since_compaction(turns: Sequence[Turn]) -> list[Turn]:
     return kept
 
 
+def still_shown(turns: Sequence[Turn]) -> list[Turn]:
+    """Without system messages that have been cleared, or that only change the configuration."""
+    last_user = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
+    return [
+        turn
+        for at, turn in enumerate(turns)
+        if turn.role != "system" or (turn.content and not (turn.clear_at == "next_user_message" and at < last_user))
+    ]
+
+
 def check_edits(management: ContextManagement | None, context: int) -> None:
     """An edit that waits for more tokens than the context holds can never act."""
     for edit in (management and management.edits) or ():

@@ -38,6 +38,8 @@ ContentBlock = Annotated[
 class Turn(Body):
     role: Literal["user", "assistant", "system"]
     content: str | Items[ContentBlock] | None = None
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: "OutputConfig | None" = None
 
 
 class ToolDefinition(Body):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from server.api.anthropic.history import deferred_tools, managed, since_compaction, with_thought
+from server.api.anthropic.history import deferred_tools, managed, since_compaction, still_shown, with_thought
 from server.api.anthropic.schema import MessagesBody, OutputConfig, ToolChoice, ToolResult, ToolUse, Turn
 from server.api.inputs.content import Content, GivenContent, read_content, refuse_unread, thinking_text
 from server.api.inputs.fields import arguments_text, stop_strings
@@ -23,9 +23,10 @@ _THINKING = {"enabled": True, "disabled": False}
 def translate(body: MessagesBody, request_id: str, owner: str) -> GenerationRequest:
     config = body.output_config or OutputConfig()
     output = config.format or body.output_format
+    configs = (config, *(turn.output_config for turn in body.messages))
     return GenerationRequest(
         id=request_id,
-        input=_conversation(body, config.effort),
+        input=_conversation(body, next((each.effort for each in reversed(configs) if each and each.effort), None)),
         max_tokens=body.token_limit(),
         stop=stop_strings(body.stop_sequences),
         output_format=OutputFormat(output.json_schema) if output else None,
@@ -40,7 +41,7 @@ def without_nonce(system: str) -> str:
 def _conversation(body: MessagesBody, effort: str | None) -> Conversation:
     system = _read(body.system)
     opening = [system.message("system", content=text)] if (text := without_nonce(system.text)) else []
-    said = [message for turn in since_compaction(body.messages) for message in _messages(turn)]
+    said = [message for turn in still_shown(since_compaction(body.messages)) for message in _messages(turn)]
     messages = (*opening, *managed(said, body.context_management))
     refuse_unread(messages, "messages")
     choice = body.tool_choice or ToolChoice()

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, Field, StrictInt
 
 from server.api.editors import shapes
-from server.api.editors.passes import evaluate, get_queue, numbers_reply, usage
+from server.api.editors.passes import Truncating, evaluate, get_queue, numbers_reply, usage
 from server.api.exchange import get_served, read_body
 from server.api.inputs.fields import Body, Items
 from server.api.openai.prompts import Mixed, PromptObject, separate
@@ -22,6 +22,10 @@ router = APIRouter()
 
 # What llama-server's norm 0 scales the largest value to.
 _INT16_RANGE = 32760
+_IDS_REFUSED = (
+    "input holds token ids, and OpenAI's ids mean other words to this model. Send text: in LangChain, set "
+    "check_embedding_ctx_length=False. For the model's own ids, use /embeddings."
+)
 
 
 class TextPart(Body):
@@ -36,7 +40,7 @@ class ContentObject(Body):
 Entry = str | PromptObject | ContentObject
 
 
-class EmbeddingBody(Body):
+class EmbeddingBody(Truncating):
     input: Entry | Items[StrictInt | Entry | Mixed] = Field(
         validation_alias=AliasChoices("input", "content"), description="A list that holds a token id is one text."
     )
@@ -66,7 +70,7 @@ async def embeddings(http: Request) -> Response:
         raise RequestError(
             "This model gives a vector for each token. Use /embeddings, or start it with --pooling mean or last."
         )
-    body, passages, vectors = await _embed(http)
+    body, passages, vectors = await _embed(http, takes_ids=False)
 
     def spelled(vector: Vector) -> Any:
         return (
@@ -84,25 +88,29 @@ async def embeddings(http: Request) -> Response:
 @router.post("/embeddings", openapi_extra=describe(EmbeddingBody, shapes.NativeEmbeddings))
 async def native_embeddings(http: Request) -> Response:
     """A list of vectors for each text: one, or with `--pooling none` one for each token, not normalised."""
-    _, _, vectors = await _embed(http)
+    _, _, vectors = await _embed(http, takes_ids=True)
     return await numbers_reply(
         get_served(http),
         lambda: [{"index": at, "embedding": np.atleast_2d(each).tolist()} for at, each in enumerate(vectors)],
     )
 
 
-async def _embed(http: Request) -> tuple[EmbeddingBody, list[Passage], list[Vector]]:
+async def _embed(http: Request, *, takes_ids: bool) -> tuple[EmbeddingBody, list[Passage], list[Vector]]:
     served = get_served(http)
     queue, settings = get_queue(served, ranks=False), served.settings
     embedder, body = queue.embedder, await read_body(http, EmbeddingBody)
     if (body.dimensions or 0) > embedder.width:
         raise RequestError(f"dimensions: this model's vectors have only {embedder.width}.", param="dimensions")
     texts = body.texts()
+    if not takes_ids and any(all(isinstance(part, int) for part in text) for text in texts if text):
+        raise RequestError(_IDS_REFUSED, param="input")
     check_limit(settings, "max_messages", len(texts), "Too many texts", "input")
 
     def prepare() -> list[Passage]:
         served.raw_text.check([part for text in texts for part in text if isinstance(part, str)])
         passages = [Passage(served.raw_text.tokenize(text, add_special=True, parse_special=True)) for text in texts]
+        if most := body.most_tokens(embedder.longest):
+            passages = [embedder.cut(passage, most) for passage in passages]
         rows = sum(map(len, passages)) if embedder.pooling == "none" else len(passages)
         size = np.float32().nbytes * embedder.width * rows
         check_limit(settings, "max_body_bytes", size, "Too many bytes in the vectors of these texts", "input")

@@ -1,16 +1,29 @@
 """What the routes that embed and those that rank have in common."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from fastapi import Request, Response
+from pydantic import Field
 from pydantic_core import to_json
 
 from server.api.exchange import get_served, owner, while_connected
+from server.api.inputs.fields import Body
 from server.errors import NotServedError
 from server.service.embedding_queue import EmbeddingQueue
 from server.service.served import Served
 from speculative.internal import Passage, Vector
+
+
+class Truncating(Body):
+    truncate: bool | Literal["NONE", "END"] | None = Field(None, description="Cut the end off a text that is too long.")
+    truncate_prompt_tokens: int | None = Field(None, ge=-1, description="Cut it to so many tokens; -1 is the most.")
+
+    def most_tokens(self, longest: int) -> int | None:
+        """None if nothing is to be cut."""
+        if (asked := self.truncate_prompt_tokens) and asked > 0:
+            return min(asked, longest)
+        return longest if asked or self.truncate in (True, "END") else None
 
 
 def get_queue(served: Served, *, ranks: bool) -> EmbeddingQueue:

@@ -3,12 +3,13 @@
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from server.api.editors import shapes
-from server.api.editors.passes import evaluate, get_queue, numbers_reply, usage
+from server.api.editors.passes import Truncating, evaluate, get_queue, numbers_reply, usage
 from server.api.exchange import get_served, read_body
-from server.api.inputs.fields import Body, Items
+from server.api.inputs.fields import Body, Items, RefusingBody
+from server.api.inputs.refusals import each
 from server.api.openapi import describe
 from server.errors import RequestError
 from server.service.limits import check_limit, check_text
@@ -20,12 +21,17 @@ class Document(Body):
     text: str
 
 
-class RerankBody(Body):
+class RerankBody(Truncating, RefusingBody):
+    refused = each("the model's template has its own, so put yours in the query", "instruction")
+
     query: str
     documents: Items[str | Document] | None = None
     texts: Items[str] | None = Field(None, description="In place of documents. The reply is then a bare list.")
     model: str | None = Field(None, description="Any name is accepted.")
-    top_n: int | None = Field(None, ge=0, description="Give only the best so many.")
+    top_n: int | None = Field(
+        None, ge=0, validation_alias=AliasChoices("top_n", "top_k"), description="Give only the best so many."
+    )
+    max_tokens_per_doc: int | None = Field(None, ge=1, description="Cut each document to so many tokens.")
     return_documents: bool | None = None
     return_text: bool | None = Field(None, description="return_documents, for texts.")
 
@@ -38,12 +44,13 @@ async def rerank(http: Request) -> Response:
     """Score each document as an answer to the query, and list the best first."""
     served = get_served(http)
     queue, body = get_queue(served, ranks=True), await read_body(http, RerankBody)
-    texts = body.texts or [each if isinstance(each, str) else each.text for each in body.documents or ()]
+    texts = body.texts or [one if isinstance(one, str) else one.text for one in body.documents or ()]
     if not texts:
         raise RequestError("documents must be a list of at least one text.", param="documents")
     check_limit(served.settings, "max_messages", len(texts), "Too many documents", "documents")
     check_text(len(body.query) * len(texts) + sum(map(len, texts)), served.settings)
-    passages, scores = await evaluate(http, queue, lambda: queue.embedder.pairs(body.query, texts))
+    limits = body.max_tokens_per_doc, body.most_tokens(queue.embedder.longest)
+    passages, scores = await evaluate(http, queue, lambda: queue.embedder.pairs(body.query, texts, *limits))
     best = sorted(enumerate(float(score[0]) for score in scores), key=lambda pair: -pair[1])[: body.top_n]
 
     def reply() -> Any:

@@ -189,7 +189,7 @@ class EngineFields(SamplingFields, RefusingBody):
             "sampling": self.sampling(),
             "cache_prompt": self.cache_prompt is not False,
             "scope": Scope.of(owner, self.cache_salt or ""),
-            "lora": by_id(self.lora or ()),
+            "lora": None if self.lora is None else by_id(self.lora),
             "slot": self.id_slot if self.id_slot is not None and self.id_slot >= 0 else None,
             "prediction": read_content(self.prediction.content, separator="").text if self.prediction else "",
             "drafts": self.speculative is not False and n_max != 0,

@@ -62,7 +62,7 @@ def model_card(names: Sequence[str], tags: Sequence[str], created: int, *, visio
         "object": "model",
         "created": created,
         "owned_by": "forerun",
-        "architecture": {"input_modalities": ["text", *["image"] * vision]},
+        "architecture": {"input_modalities": ["text", *["image"] * vision], "output_modalities": ["text"]},
         # Anthropic's clients read the same route.
         "type": "model",
         "display_name": names[0],

@@ -15,7 +15,8 @@ from server.api.exchange import get_service, owner, read_body, refuse_in_cluster
 from server.api.openapi import describe
 from server.api.responses.history import history_of
 from server.cache.disk import describe as describe_fault
-from server.cache.format import CacheFileError, is_ours, owner_of, read_file, write_file
+from server.cache.format import CacheFileError, is_ours, owner_of, read_file, read_head, write_file
+from server.cache.origin import Origin
 from server.errors import NotServedError, RequestError
 from server.request import Scope, digest
 
@@ -55,6 +56,8 @@ async def act_on_slot(http: Request, slot_id: int, action: str = "") -> dict[str
         raise RequestError("Start the server with --slot-save-path to save or restore slots.", code="not_supported")
     name = (await read_body(http, SlotFileBody)).filename
     path = slot_file(service.settings.slot_save_path, who, name)
+    if action == "restore" and not path.exists() and (common := _common_folder(http)):
+        path = slot_file(common, who, name)
     began = time.perf_counter()
     counts = await (_save if action == "save" else _restore)(http, slot_id, who, path)
     timings = {f"{action}_ms": 1000 * (time.perf_counter() - began)}
@@ -67,10 +70,13 @@ async def purge(http: Request) -> dict[str, bool]:
     service, who = get_service(http), digest(owner(http))
     refuse_in_cluster(http, "be purged")
     history_of(http).clear()
+    service.forget(who)
     await erase(service, partial(service.slots.actions.purge, who))
     if folder := service.settings.slot_save_path:
         with deleting("--slot-save-path"):
             await asyncio.to_thread(_delete_slot_files, folder, who)
+            if common := _common_folder(http):
+                await asyncio.to_thread(_delete_slot_files, common, who, service.slots.origin)
     return {"deleted": True}
 
 
@@ -92,11 +98,21 @@ def _own_folder(folder: Path, who: str) -> Path:
     return folder / f"key-{who[:32]}" if who else folder
 
 
-def _delete_slot_files(folder: Path, who: str) -> None:
+def _common_folder(http: Request) -> Path | None:
+    """Behind a router: the folder that all its models can restore from."""
+    return getattr(http.app.state, "common_slots", None)
+
+
+def _delete_slot_files(folder: Path, who: str, model: Origin | None = None) -> None:
+    """With `model`, only those that are surely its own."""
     own = _own_folder(folder, who)
-    for path in own.iterdir() if own.exists() else ():
+    for path in filter(is_ours, own.iterdir()) if own.exists() else ():
         # A damaged file names no owner, and still holds a prompt.
-        if is_ours(path) and owner_of(path) in (who, None):
+        if model is None:
+            unwanted = owner_of(path) in (who, None)
+        else:
+            unwanted = owner_of(path) == who and model.is_same_model(read_head(path).origin)
+        if unwanted:
             path.unlink(missing_ok=True)
 
 
@@ -121,7 +137,7 @@ async def _restore(http: Request, slot_id: int, who: str, path: Path) -> dict[st
     except (CacheFileError, OSError) as error:
         raise RequestError(f"The file {describe_fault(error)}.", param="filename") from None
     differences = slots.origin.differences(head.origin)
-    if {"model", "vocabulary"} & set(differences):
+    if not slots.origin.is_same_model(head.origin):
         raise RequestError("The file was saved from another model.", param="filename")
     if differences:
         logger.info("A slot file was made with another %s, so its tokens are evaluated again", ", ".join(differences))

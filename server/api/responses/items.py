@@ -1,8 +1,9 @@
 """From input items to messages. One assistant turn is several items: its reasoning, its text and each call."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from server.api.inputs.content import Content, read_content, unread_note
 from server.api.inputs.custom_tools import custom_arguments
@@ -15,6 +16,7 @@ from server.request import AttachedImage, Message, ToolCall
 # These hold no text for the model. Their tools are offered, or they are traces of tools that another provider ran.
 _WORDLESS = (
     "additional_tools",
+    "configuration_update",
     "tool_search_output",
     "mcp_list_tools",
     "mcp_approval_request",
@@ -65,6 +67,11 @@ def _piece(item: Item) -> Message | None:
         if item.role is None:
             raise RequestError("Each message in input needs a role.", param="input")
         return read_content(item.content).message("system" if item.role == "developer" else item.role)
+    if kind == "agent_message":
+        said = read_content(
+            [_opened(part) for part in item.content] if isinstance(item.content, list) else item.content
+        )
+        return said.message("user", content=f"Message from {item.author or 'another agent'}:\n{said.text}")
     if kind == "reasoning":
         reasoning = read_content(item.content).text or read_content(item.summary).text
         return Message("assistant", reasoning=reasoning) if reasoning else None
@@ -86,6 +93,12 @@ def _piece(item: Item) -> Message | None:
     return note.message("user")
 
 
+def _opened(part: Mapping[str, Any] | str) -> Mapping[str, Any] | str:
+    """Only OpenAI encrypts what agents send each other. Here the field holds the text that our model wrote."""
+    hidden = None if isinstance(part, str) else part.get("encrypted_content")
+    return hidden if isinstance(hidden, str) else part
+
+
 def _call(item: Item) -> ToolCall:
     """Besides our own calls, a session that began on OpenAI replays those of its shell and patch tools."""
     if item.kind == "custom_tool_call":
@@ -99,7 +112,9 @@ def _call(item: Item) -> ToolCall:
 def _output(item: Item) -> Content:
     output = item.output
     if item.tools is not None:
-        return Content(f"These tools are now available: {', '.join(tool.name or tool.type for tool in item.tools)}")
+        return Content(
+            f"These tools are now available: {', '.join(tool.name or tool.type for tool in item.listed_tools)}"
+        )
     parts = [output] if isinstance(output, dict) else output
     if output is None or isinstance(output, str):
         return Content(output or "")

@@ -37,7 +37,15 @@ class Item(Body):
     action: Any = None
     operation: Any = None
     output: Any = None
-    tools: Items[ToolDefinition] | None = None
+    # A list of tools; in a `configuration_update`, changes to it.
+    tools: Items[ToolDefinition] | dict[str, Any] | None = None
+    author: str | None = None
+    reasoning: "ReasoningConfig | None" = None
+    text: Any = None
+
+    @property
+    def listed_tools(self) -> list[ToolDefinition]:
+        return self.tools if isinstance(self.tools, list) else []
 
     @property
     def kind(self) -> str:

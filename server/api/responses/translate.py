@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from server.api.inputs.content import keep_thoughts, refuse_unread
 from server.api.inputs.fields import json_format, with_verbosity
+from server.api.inputs.refusals import unsupported
 from server.api.responses.items import to_messages
 from server.api.responses.schema import Format, Item, ResponsesBody, ToolChoice
 from server.api.responses.tools import Toolbox, flat_name
@@ -13,7 +14,7 @@ from server.request import Conversation, GenerationRequest, Message
 
 def translate(body: ResponsesBody, items: list[Item], request_id: str, owner: str) -> tuple[GenerationRequest, Toolbox]:
     """`items` is the whole history, with the stored part put in."""
-    toolbox = Toolbox(body.tools or [], [tool for item in items for tool in item.tools or []])
+    toolbox = Toolbox(body.tools or [], [tool for item in items for tool in item.listed_tools])
     context = body.reasoning and body.reasoning.context
     thoughts = {"preserve_reasoning": True} if context == "all_turns" else {}
     opening = [Message("system", body.instructions)] if body.instructions else []
@@ -23,7 +24,7 @@ def translate(body: ResponsesBody, items: list[Item], request_id: str, owner: st
         tools=tuple(toolbox.tools.values()),
         parallel_tool_calls=body.parallel_tool_calls is not False,
         template_kwargs=thoughts | (body.chat_template_kwargs or {}),
-        reasoning_effort=body.reasoning.effort if body.reasoning else None,
+        reasoning_effort=_effort(body, items),
         reasoning_budget=body.reasoning_budget_tokens,
     )
     if not conversation.messages:
@@ -43,6 +44,15 @@ def translate(body: ResponsesBody, items: list[Item], request_id: str, owner: st
         **body.engine_options(owner),
     )
     return request, toolbox
+
+
+def _effort(body: ResponsesBody, items: list[Item]) -> str | None:
+    """The last update's, or else the request's."""
+    updates = [item for item in items if item.kind == "configuration_update"]
+    if any(update.text or update.tools for update in updates):
+        raise unsupported("configuration_update", "it can change only reasoning, so send text and tools in the request")
+    configs = (body.reasoning, *(update.reasoning for update in updates))
+    return next((config.effort for config in reversed(configs) if config and config.effort), None)
 
 
 def _choose(conversation: Conversation, choice: ToolChoice) -> Conversation:

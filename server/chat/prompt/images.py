@@ -3,14 +3,15 @@
 import base64
 import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
 from server.errors import ContextOverflowError, RequestError
 from server.logs import warn_once
-from server.request import IMAGE_MARK, Message, newest_question
+from server.request import IMAGE_MARK, AttachedImage, Message, newest_question
 from speculative import Engine, Image, InputError
 
 logger = logging.getLogger(__name__)
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 Tokenize = Callable[[str, Sequence[int]], tuple[list[int], list[int]]]
 
 _NOTE = "[image omitted: this model can only read text]"
+_BAD_NOTE = "[image omitted: it cannot be read]"
 # How llama-server shows an image in a prompt's text.
 _SHOWN = "<__media__>"
 _SCHEME = re.compile(r"([a-z][a-z\d+.-]{0,15}):", re.IGNORECASE)
@@ -38,10 +40,9 @@ class ImageReader:
     def read(self, messages: Sequence[Message], scope: str) -> tuple[list[Message], dict[str, Image]]:
         """The messages, with a note for each image that the model cannot see, and the others by their marks."""
         shown, images, tokens = list(messages), dict[str, Image](), 0
+        self._check_together(messages, scope)
         for index, message in enumerate(messages):
-            # Some edits of a history clear a message's content.
-            marks = set(IMAGE_MARK.findall(message.content)) if message.images else ()
-            attached = [each for each in message.images if each.mark in marks]
+            attached = _attached(message)
             if attached and (self._vision is None or message.role == "assistant"):
                 shown[index] = _noted(message, messages)
             elif self._vision:
@@ -49,11 +50,27 @@ class ImageReader:
                     try:
                         images[each.mark] = images.get(each.mark) or self._vision.read(self._file(each.url), scope)
                     except InputError as error:
-                        problem = f"Cannot use image {number} of message {index + 1} ({message.role}). {error}"
-                        raise RequestError(problem, param="messages", code="invalid_image") from None
+                        if _must_be_seen(message, messages):
+                            problem = f"Cannot use image {number} of message {index + 1} ({message.role}). {error}"
+                            raise RequestError(problem, param="messages", code="invalid_image") from None
+                        warn_once(logger, "An earlier message or a tool result holds a bad image: a note stands in")
+                        shown[index] = replace(message, content=shown[index].content.replace(each.mark, _BAD_NOTE))
+                        continue
                     if (tokens := tokens + len(images[each.mark].tokens)) > _HOPELESS * self._context:
                         raise ContextOverflowError(tokens, self._context)
         return shown, images
+
+    def _check_together(self, messages: Sequence[Message], scope: str) -> None:
+        def files() -> Iterator[bytes]:
+            for url in {each.url for message in messages for each in _attached(message)}:
+                with suppress(InputError):
+                    yield self._file(url)
+
+        try:
+            if self._vision and any(message.images for message in messages):
+                self._vision.check_together(files(), scope)
+        except InputError as error:
+            raise RequestError(str(error), param="messages", code="invalid_image") from None
 
     def _file(self, url: str) -> bytes:
         """`url` may also be bare base64."""
@@ -112,9 +129,19 @@ def without_marks(text: str) -> str:
     return IMAGE_MARK.sub(_SHOWN, text)
 
 
-def _noted(message: Message, messages: Sequence[Message]) -> Message:
+def _attached(message: Message) -> list[AttachedImage]:
+    """Some edits of a history clear a message's content."""
+    marks = set(IMAGE_MARK.findall(message.content)) if message.images else ()
+    return [each for each in message.images if each.mark in marks]
+
+
+def _must_be_seen(message: Message, messages: Sequence[Message]) -> bool:
     """An answer about an image that the model has not seen would be invented, but an agent must be able to go on."""
-    if message.role == "system" or message is newest_question(messages):
+    return message.role == "system" or message is newest_question(messages)
+
+
+def _noted(message: Message, messages: Sequence[Message]) -> Message:
+    if _must_be_seen(message, messages):
         where = "A system message" if message.role == "system" else "The newest user message"
         problem = (
             f"{where} holds content that cannot be read (image). This server has no projector: start it with "

@@ -1,7 +1,7 @@
 """From a conversation to its prompt."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -104,6 +104,9 @@ class Prompter:
         text = rendered.removeprefix(self.template.bos) if self._vocabulary.add_bos else rendered
         prompt = Prompt(without_marks(unguard(text)), (*start, *tokens), tuple(boundaries), starts, (*images.values(),))
         return prompt, opening
+
+    def forget(self, unwanted: Callable[[str], bool]) -> None:
+        self._tokenizer.forget(unwanted)
 
     def _render(
         self, conversation: Conversation, turns: list[Turn], variables: dict[str, Any], scope: str

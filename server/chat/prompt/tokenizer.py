@@ -3,7 +3,7 @@
 import re
 from array import array
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
 from server.chat.recent import Recent
@@ -43,6 +43,9 @@ class PromptTokenizer:
         """A control token is never spared."""
         is_control, tokens = self._vocabulary.is_control, self._markers
         return Guard(self._guarded - {text for text in sparing if text in tokens and not is_control(tokens[text])})
+
+    def forget(self, unwanted: Callable[[str], bool]) -> None:
+        self._texts.forget(unwanted)
 
     def tokenize(self, rendered: str, offsets: Sequence[int], scope: str) -> tuple[list[int], list[int]]:
         """The tokens, and for each of the ascending offsets into `rendered`, how many tokens lie wholly before it."""

@@ -58,7 +58,7 @@ def compile_reply(compiler: GrammarCompiler, rules: ReplyRules, deadline: float)
 
 
 def tool_schema(parameters: Mapping[str, Any]) -> Schema:
-    schema = reduce_schema(parameters or _NO_ARGUMENTS)
+    schema = reduce_schema(parameters or _NO_ARGUMENTS, lenient=True)
     if schema.root.get("properties") == {} and schema.root.keys() <= {"type", "properties", "required"}:
         return schema if schema.root.get("required") else reduce_schema(_NO_ARGUMENTS)
     return schema
@@ -66,7 +66,7 @@ def tool_schema(parameters: Mapping[str, Any]) -> Schema:
 
 def _workable(compiler: GrammarCompiler, rules: ReplyRules, name: str, schema: Schema, deadline: float) -> Schema:
     alone = replace(rules, output_format=None, thinking=None)
-    for candidate in (schema, reduce_schema(rules.tools[name], types_only=True)):
+    for candidate in (schema, reduce_schema(rules.tools[name], types_only=True, lenient=True)):
         if time.monotonic() > deadline:
             raise GrammarError("it took too long")
         try:

@@ -1,6 +1,7 @@
 """What `lookup` has read: each conversation, and each scope's replies. Nothing here crosses a cache scope."""
 
 from collections import OrderedDict, deque
+from collections.abc import Callable
 
 from speculative.drafters.text.index import BREAK, WINDOW, Origin, TokenIndex
 from speculative.drafters.text.spelling import Spelling
@@ -118,6 +119,11 @@ class Library:
     def replies(self, scope: str) -> TokenIndex | None:
         replies = self._replies.get(scope)
         return replies.index if replies else None
+
+    def forget(self, unwanted: Callable[[str], bool]) -> None:
+        self._idle = [conversation for conversation in self._idle if not unwanted(conversation.scope)]
+        for scope in list(filter(unwanted, self._replies)):
+            del self._replies[scope]
 
     def give_back(self, conversation: Conversation, prompt_length: int) -> None:
         if not self._most_bytes:

@@ -13,6 +13,7 @@
 #include "formats/q6_k.h"
 #include "formats/q8.h"
 #include "product.h"
+#include "short_rows.h"
 
 namespace forerun {
 
@@ -54,7 +55,8 @@ const Kernel* choose_product(const Tensor& op) {
     const bool hinted = op.op == Op::MUL_MAT && op.op_params[1] != 0;
     const bool plain_ids = op.op == Op::MUL_MAT || op.src[2]->nb[0] == sizeof(int32_t);
     if (!multiplier || hinted || !plain_ids || x.type != Type::F32 || x.nb[0] != sizeof(float)) return nullptr;
-    return weights.ne[0] > 0 && weights.ne[0] % multiplier->layout.values == 0 ? &multiplier->kernel : nullptr;
+    if (weights.ne[0] > 0 && weights.ne[0] % multiplier->layout.values == 0) return &multiplier->kernel;
+    return ShortRows::takes(weights) ? &KERNEL<ShortRows> : nullptr;
 }
 
 const Kernel* choose(const Tensor& op) {

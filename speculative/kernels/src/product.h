@@ -134,7 +134,7 @@ public:
     }
 
     static bool pack(const Tensor& weight, const void* source) {
-        if (weight.ne[1] % LANES) return false;
+        if (weight.ne[1] % LANES || weight.ne[0] % LAYOUT.values) return false;
         for (size_t at = 0; at < weight.nb[3] * weight.ne[3]; at += LANES * weight.nb[1]) {
             pack_panel<LAYOUT>(static_cast<const char*>(source) + at, weight.nb[1], LANES, weight.ne[0] / LAYOUT.values,
                                weight.row(0) + at);

@@ -10,6 +10,7 @@ from server.cache.origin import Origin
 from speculative import Vocabulary
 from tests.support.exchanges import CHAT, chat, chat_body, keyed_client, ok, refusal, scripted_server, sdk
 from tests.support.servers import wait_until
+from tests.support.slots import prose
 
 
 def topic(letter):
@@ -111,3 +112,19 @@ def test_a_file_that_cannot_be_deleted_fails_the_call_and_goes_with_the_next(mod
             assert "Permission denied" in refusal(server.http.post("/slots/0?action=erase"), 500)["message"]
         ok(server.http.delete("/cache"))
         assert topics_in(tmp_path) == ""
+
+
+@pytest.mark.parametrize("drafter", ["lookup", "ngram-mod"])
+def test_a_purge_takes_a_keys_replies_from_the_drafters_and_leaves_anothers(models, drafter):
+    short = {f"spec_ngram_mod_n_{name}": 4 for name in ("match", "min", "max")}
+    engine, reply = {"spec_type": drafter, "spec_policy": "fixed", **short}, prose(150)
+
+    def kept(client, question):
+        return ok(client.post(CHAT, json=chat_body(question)))["timings"].get("draft_n_accepted", 0)
+
+    with scripted_server(models, reply, engine=engine, api_key="ann,bob") as server:
+        ann, bob = (keyed_client(server, key) for key in ("ann", "bob"))
+        unseen, _ = kept(ann, "A"), kept(bob, "A")
+        ok(ann.delete("/cache"))
+
+        assert kept(ann, "A") == unseen < kept(bob, "A")

@@ -230,3 +230,24 @@ def test_the_next_prompt_of_a_conversation_with_an_image_is_read_ahead(models):
         assert encoded(server) == 1
         cold = ok(server.http.post(CHAT, json={"messages": messages, "cache_prompt": False, **SHORT}))
         assert text_of(second) == text_of(cold)
+
+
+@pytest.mark.parametrize("bad", [b"<svg/>", FILE[:60], as_file(Image.new("RGB", (600, 2)))], ids=["svg", "cut", "thin"])
+def test_a_bad_image_in_an_earlier_turn_becomes_a_note_and_the_good_one_is_read(server, bad):
+    both = user([picture(data_url(bad)), picture(data_url(FILE))])
+    later = [both, {"role": "assistant", "content": "Yes."}, user("And?")]
+
+    prompt = ok(server.http.post("/apply-template", json={"messages": later}))["prompt"]
+
+    assert "[image omitted: it cannot be read]<__media__>" in prompt
+    assert refusal(server.http.post(CHAT, json={"messages": [both]}))["code"] == "invalid_image"
+
+
+def test_too_many_pixels_in_all_are_refused_before_any_is_decoded(models, monkeypatch):
+    pictures = [picture(data_url(noise(96, 64, seed))) for seed in range(9)]
+    with serving(models, image_max_pixels=96 * 64) as server:
+        with monkeypatch.context() as patch:
+            patch.setattr(server.service.engine.vision, "read", None)
+            assert "pixels in all" in refusal(server.http.post(CHAT, json=chat_body(pictures)))["message"]
+        chat(server, pictures[:8], max_tokens=1)
+        chat(server, pictures, max_tokens=1)

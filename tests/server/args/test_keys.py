@@ -149,3 +149,8 @@ def test_a_key_file_gives_the_meant_keys_only(start):
 )
 def test_a_line_of_a_key_file_that_may_not_be_one_key_is_refused_by_its_number(start, line):
     assert "--api-key-file keys, line 3: " in refusal(start, key_file=f"one\n\n{line}\n")
+
+
+@pytest.mark.parametrize("host", ["localhost", "127.0.0.1,::1"])
+def test_a_server_on_loopback_starts_beside_another_programs_key(start, host):
+    assert not start(f"API_KEY=k --host {host}")

@@ -10,6 +10,9 @@ import pytest
 
 from server.cache import disk
 from server.cache.format import read_head
+from server.cache.keys import Key
+from server.request import Scope
+from server.slots import manager
 from speculative import LoadError
 from tests.support.engines import random_prompt
 from tests.support.servers import PATIENCE, process, wait_until
@@ -256,3 +259,43 @@ def test_kill_9_in_a_write_loses_only_that_write_and_sigterm_loses_nothing(model
     with process(*flags, "--cache-write-delay", 1000) as server:
         assert [ask(server, 1), ask(server, 2)] == [(first, True), (second, False)]
     assert [path.suffix for path in tmp_path.iterdir()] == [".forerun"] * 2
+
+
+def test_a_disk_that_fills_before_the_limit_gives_up_its_oldest_file(model, tmp_path, monkeypatch):
+    write = disk.write_file
+
+    def with_room_for_two(*arguments):
+        if len(files(tmp_path)) >= 2:
+            raise OSError(28, "No space left on device")
+        return write(*arguments)
+
+    monkeypatch.setattr(disk, "write_file", with_room_for_two)
+    monkeypatch.setattr(disk, "FIRST_RETRY", 0.01)
+    prompts = [random_prompt(100, seed) for seed in range(3)]
+    with managing(model, cache_dir=tmp_path, cache_write_delay=0) as rig:
+        for prompt in prompts:
+            rig.ask(prompt)
+            wait_until(lambda: any(e.key.common(Key.of(Scope(), prompt)) > 99 for e in rig.manager._cache.disk.files))  # noqa: B023
+
+
+def test_a_server_that_never_pauses_still_writes(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(manager, "OVERDUE_SECONDS", 0)
+    with managing(model, cache_dir=tmp_path, cache_write_delay=0, parallel=2) as rig:
+        held = threading.Event()
+        (endless,) = rig.submit(rig.client(random_prompt(50, 1), 3000, on_tokens=lambda *_: held.wait(0.01)))
+        rig.ask(PROMPT)
+        wait_until(lambda: files(tmp_path))
+        assert rig.status()["queue"]["running"] == 1
+        rig.manager.cancel(endless.job)
+
+
+@pytest.mark.parametrize("parallel", [1, 4])
+def test_a_turn_that_is_not_to_be_cached_does_not_cost_the_turns_before_it(model, tmp_path, parallel):
+    with managing(model, cache_dir=tmp_path, cache_write_delay=600, parallel=parallel) as rig:
+        first = rig.ask(PROMPT)
+        following = [*PROMPT, *first.reply, *random_prompt(60, 1)]
+        rig.ask(following, cache_prompt=False)
+        rig.ask(random_prompt(100, 2))
+
+    assert max(len(read_head(path).tokens) for path in files(tmp_path)) < len(following)
+    assert ask_once(model, tmp_path, following, parallel=parallel).cached >= len(PROMPT)

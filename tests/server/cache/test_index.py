@@ -1,4 +1,5 @@
 import math
+from unittest.mock import Mock
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -84,3 +85,16 @@ def test_default_budgets_leave_half_of_a_small_machine_free():
     assert small.ram + small.checkpoints <= 1536 * MIB
     assert large.ram == 8192 * MIB
     assert choose_budget(CacheSettings(cache_ram=-1), MIB).ram == math.inf
+
+
+def test_the_work_of_a_request_does_not_grow_with_the_entries(monkeypatch):
+    def comparisons(count):
+        states = shelf_of(*(entry([7] * 30 + [number] * 30, stops=(20, 60)) for number in range(100, 100 + count)))
+        new, counted = entry([7] * 30 + [150, 0] * 15, stops=(20, 60)), Mock(wraps=Key.common)
+        with monkeypatch.context() as patch:
+            patch.setattr(Key, "common", lambda *keys: counted(*keys))
+            assert states.find(new.key, 59).reach == 20
+            states.add(new)
+        return counted.call_count
+
+    assert comparisons(1000) == comparisons(100)

@@ -202,3 +202,19 @@ def test_gpt_oss_messages_are_routed_by_their_headers(chat, text, content, calls
     reply = play(answering(chat, "gpt-oss", [tool({})]), thought + text)
 
     assert (reply.reasoning, reply.text, reply.calls) == ("Hm.", content, calls)
+
+
+@every_syntax
+@pytest.mark.parametrize(
+    ("parameters", "arguments"),
+    [
+        ({"properties": {"a": {"type": "array", "items": STRING, "enum": ["x"]}}}, {"a": ["x"]}),
+        ({"properties": {"a": {"type": "integer", "enum": ["1", "2"]}}}, {"a": 1}),
+        ({"anyOf": [{"properties": {"a": STRING}, "required": ["a"]}], "additionalProperties": False}, {"a": "x"}),
+        ({"type": "OBJECT", "properties": {"a": {"type": "STRING"}}}, {"a": "123"}),
+    ],
+)
+def test_a_slip_in_a_tools_schema_does_not_cost_an_argument(chat, name, parameters, arguments):
+    prepared = answering(chat, name, [Tool("f", "", parameters)])
+
+    assert play(prepared, BY_NAME[name].write([("f", arguments)])).calls == [("f", arguments)]

@@ -99,3 +99,9 @@ def test_bad_input_gets_one_clear_line(run, arguments, stdin, cause):
     (line,) = err.splitlines()
     assert (status != 0, out) == (True, "")
     assert cause in line
+
+
+@pytest.mark.parametrize(("name", "flag"), [("owner/repo:Q8_0", "-hf"), ("models/a.gguf", "-m")])
+def test_a_models_name_is_not_taken_for_the_prompt(capsys, name, flag):
+    assert main(["generate", name]) == 2
+    assert f"put {flag} before it" in capsys.readouterr().err

@@ -71,13 +71,24 @@ def test_the_default_scales_can_be_read_and_set(models, tmp_path):
     with running(model=path, ctx_size=1024, **settings) as server:
         assert complete(server) == (alone(path, []), 0)
         assert server.http.post("/lora-adapters", json=SETS[1]).json() == {"success": True}
-        assert complete(server, []) == (alone(path, files[1:]), 0)
+        assert complete(server) == (alone(path, files[1:]), 0)
+        assert complete(server, [])[0] == alone(path, [])
         for bad in ([{"id": 2, "scale": 1}], [{"id": 0, "scale": "nan"}], [{"id": 0, "scale": 1e30}], {"id": 0}):
             assert server.http.post("/lora-adapters", json=bad).status_code == 400
             assert server.http.post("/completion", json={"prompt": "a", "lora": bad}).status_code == 400
         assert "adapters 0.0" in server.http.get("/props").json()["engine"]["plan"][-1]
         listed = server.http.get("/lora-adapters").json()
     assert listed == [{"id": at, "path": file, "scale": at} for at, file in enumerate(files)]
+
+
+def test_one_keys_scales_leave_anothers_replies_alone(models, tmp_path):
+    path, files = models / "llama.gguf", adapters(tmp_path)
+    with running(model=path, ctx_size=1024, lora=files[0], api_key="ann,bob") as server:
+        server.http.post("/lora-adapters", json=[], headers={"x-api-key": "ann"}).raise_for_status()
+        for key, own in {"ann": [], "bob": files[:1]}.items():
+            server.http.headers["x-api-key"] = key
+            assert complete(server)[0] == alone(path, own)
+            assert server.http.get("/lora-adapters").json()[0]["scale"] == len(own)
 
 
 def test_stored_state_follows_an_adapters_content_and_not_its_name(models, tmp_path):

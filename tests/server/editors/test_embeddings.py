@@ -71,9 +71,31 @@ def test_vectors_are_cut_before_they_are_normalised(embedding):
 def test_each_spelling_of_a_text_gives_one_vector(embedding):
     ids = embedding.http.post("/tokenize", json={"content": "a text", "add_special": True}).json()["tokens"]
     parts = {"content": [{"type": "text", "text": "a "}, {"type": "text", "text": "text"}]}
-    [native] = embedding.http.post("/embedding", json={"content": "a text"}).json()
-    found = vectors(embedding, input=["a text", ids, parts, {"prompt_string": "a text"}])
-    np.testing.assert_allclose([*found, *vectors(embedding, input=ids)], native["embedding"] * 5, atol=1e-3)
+    native = [
+        embedding.http.post("/embedding", json={"content": each}).json()[0]["embedding"][0] for each in (ids, [ids])
+    ]
+    found = vectors(embedding, input=["a text", parts, {"prompt_string": "a text"}])
+    np.testing.assert_allclose([*found, *native], [found[0]] * 5, atol=1e-3)
+
+
+def test_a_text_is_cut_only_if_the_request_says_so(embedding):
+    cuts = {"truncate": True}, {"truncate": "END"}, {"truncate_prompt_tokens": -1}, {"truncate_prompt_tokens": 12}
+
+    found = [vectors(embedding, input="word " * 600, **cut)[0] for cut in cuts]
+
+    np.testing.assert_allclose(found, vectors(embedding, input=["word " * n for n in (510, 510, 510, 10)]), atol=1e-3)
+    assert refusal(embedding, "/v1/embeddings", input="word " * 600, truncate=False)[0] == 400
+
+
+def test_a_document_is_cut_only_if_the_request_says_so(ranking):
+    def rank(document, **fields):
+        reply = ranking.http.post("/v1/rerank", json={"query": "a word", "documents": [document] * 2, **fields}).json()
+        return [each["relevance_score"] for each in reply["results"]]
+
+    assert rank("word " * 600, max_tokens_per_doc=9, top_k=1) == pytest.approx(rank("word " * 9)[:1], abs=1e-2)
+    assert rank("word " * 600, truncate=True) == pytest.approx(rank("word " * 507), abs=1e-2)
+    for fields in ({"documents": ["word " * 600]}, {"documents": ["a"], "instruction": "Find code."}):
+        assert refusal(ranking, "/v1/rerank", query="a", **fields)[0] == 400
 
 
 @pytest.mark.parametrize(
@@ -82,7 +104,9 @@ def test_each_spelling_of_a_text_gives_one_vector(embedding):
         ({"input": ["short", "word " * 511]}, "Text 1 is too large: it has 513 tokens, and the most is 512"),
         ({"input": []}, "empty list"),
         ({"input": [[]]}, "Text 0 is empty"),
-        ({"input": [40000]}, "40000 is out of range"),
+        ({"input": [40000, "a"]}, "40000 is out of range"),
+        ({"input": [[9906, 1917]]}, "check_embedding_ctx_length=False"),
+        ({"input": [9906]}, "use /embeddings"),
         ({"input": [1, [2]]}, "bare token ids"),
         ({"input": "a", "dimensions": 385}, "only 384"),
         ({"input": "a", "encoding_format": "hex"}, "encoding_format"),

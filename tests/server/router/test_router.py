@@ -1,5 +1,6 @@
 """Real children behind one port. tests/slow/router has the cases that start more of them."""
 
+import shutil
 import stat
 
 import httpx
@@ -138,3 +139,26 @@ def test_a_child_is_private_and_ends_with_a_router_that_is_killed(server):
     assert not folder.exists()
     with pytest.raises(httpx.TransportError):
         server.http.get("/health")
+
+
+def test_each_models_slot_files_are_its_own_and_earlier_ones_still_restore(models, tmp_path):
+    names, slots = ("llama", "qwen35"), tmp_path / "slots"
+    slots.mkdir()
+
+    def act(model, action, name):
+        return server.http.post(f"/slots/0?action={action}", json={"model": model, "filename": name})
+
+    with router(
+        tmp_path, "--models-dir", folder_of(models, tmp_path / "models", *names), "--slot-save-path", slots
+    ) as server:
+        for model in names:
+            chat(server, prose(100), model=model, max_tokens=2, id_slot=0)
+            ok(act(model, "save", "same"))
+            # Where earlier releases put it.
+            shutil.copy(next(slots.glob(f"{model}-*/same")), slots / f"old-{model}")
+        assert all(act(model, "restore", name).is_success for model in names for name in ("same", f"old-{model}"))
+
+        ok(server.http.delete("/cache?model=llama"))
+
+        left = [act(model, "restore", name).is_success for model in names for name in ("same", f"old-{model}")]
+    assert left == [False, False, True, True]

@@ -270,3 +270,27 @@ def test_a_wrong_projector_is_named_at_load(models, settings, words):
 def test_a_projector_for_another_model_is_refused(models, smollm):
     with pytest.raises(LoadError, match=r"Cannot load the projector .*mismatch"):
         load(smollm, mmproj=models / "mmproj-qwen.gguf", spec_type="none")
+
+
+@pytest.mark.parametrize("size", [(96, 8), (8, 96)])
+def test_an_image_that_is_one_cell_high_or_wide_is_read(models, expected, size):
+    parts = (text(20, 1), noise(*size), text(20, 2))
+    with seeing(models, "qwen35", image_min_tokens=1) as engine:
+        sequence = engine.open()
+        decoder, _ = start(engine, sequence, parts)
+        (tile,) = sequence.tiles
+        assert tile.tile.layout.positions == len(tile.cells) == 12
+        assert_right(engine, sequence, decoder, expected("qwen35", parts))
+
+
+def test_a_sequence_that_has_lost_its_place_fails_alone(models):
+    with load(models / "llama.gguf", spec_type="none") as engine:
+        lost, other = (engine.open() for _ in range(2))
+        for sequence in (lost, other):
+            begin(engine, sequence, random_prompt(30), 10)
+            engine.step([Work(sequence, 30)])
+        engine._target.trim(lost.id, 5)
+
+        outcomes = engine.step([Work(lost, 1), Work(other, 1)])
+
+    assert [(bool(each.error), len(each.tokens)) for each in outcomes] == [(True, 0), (False, 1)]

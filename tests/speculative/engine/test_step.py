@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from speculative import DraftHints, InputError, SamplingDecoder, Work
+from speculative import DraftHints, InputError, SamplingDecoder, Sequence, Work
 from speculative.drafters.base import Drafter, Guess
-from speculative.target import Rows
+from speculative.engine.passes import Lane, into_passes
+from speculative.target import Rows, Traits
 from tests.support.drafters import Oracle, Recorder, erratic_oracle, with_drafters
 from tests.support.engines import GREEDY, begin, complete, finish, load, random_prompt, reply
 
@@ -239,3 +240,11 @@ def test_misused_sequences_are_refused(models):
     engine.release(sequence)
     with pytest.raises(InputError, match="not open"):
         engine.save(sequence)
+
+
+def test_a_target_that_cannot_share_a_pass_gets_one_for_each_sequence():
+    lanes = [Lane(Sequence(number, [1]), 1) for number in range(3)]
+
+    counts = [len(into_passes(lanes, Traits(256, 64, 64, n_seq=3, shares_passes=shares))) for shares in (True, False)]
+
+    assert counts == [1, 3]

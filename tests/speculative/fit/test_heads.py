@@ -1,9 +1,14 @@
 """Files that announce an MTP head but hold only the trunk, or only the head. llama.cpp crashes on missing layers."""
 
+from dataclasses import replace
+
 import gguf
 import pytest
 
 from speculative import LoadError
+from speculative.fit.report import plan_warnings
+from speculative.llama.header import read_shape
+from tests.speculative.fit.test_planner import machine, plan_for
 from tests.support.engines import complete, load, random_prompt
 
 HEAD_LAYER = "blk.4."
@@ -62,3 +67,11 @@ def test_a_draft_model_that_no_drafter_uses_is_not_loaded(models, caplog):
     _, _, description = run(models / "gemma4.gguf", spec_draft_model=models / "llama.gguf", spec_type="ngram-mod")
     assert description["draft_model"] is None
     assert "llama.gguf is not loaded" in caplog.text
+
+
+def test_a_head_that_llama_cpp_has_no_graph_for_is_left_out_with_a_warning(models):
+    shape = read_shape(models / "qwen35.gguf")
+    known, other = (plan_for(replace(shape, architecture=name), machine()) for name in ("qwen35", "exaone4"))
+
+    assert (known.target.runs_head, other.target.runs_head) == (True, False)
+    assert plan_warnings(other) == ["The model's MTP head is left out: llama.cpp cannot run one of exaone4."]

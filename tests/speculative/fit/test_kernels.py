@@ -6,6 +6,7 @@ import pytest
 
 from speculative import LoadError
 from speculative.fit.report import describe_plan, plan_lines
+from speculative.llama.params import model_values
 from tests.speculative.fit.test_planner import DENSE, machine, plan_for
 
 SETS = {"instruction_sets": ("avx2", "avx512")}
@@ -59,3 +60,16 @@ def test_weights_that_fitting_or_a_draft_model_puts_in_ram_count_for_paging():
     assert not plan_for(DENSE, machine(2, ram_gib=3, **SETS), ctx_size=1024).kernels.ours
     assert plan_for(DENSE, machine(ram_gib=8, **SETS), ctx_size=1024).kernels.ours
     assert not plan_for(DENSE, machine(ram_gib=8, **SETS), DENSE, ctx_size=1024).kernels.ours
+
+
+def test_weights_that_must_be_paged_are_not_repacked_and_keep_their_room():
+    paged, packed = (plan_for(DENSE, machine(ram_gib=ram, **SETS), ctx_size=1024) for ram in (4, 64))
+
+    assert [model_values(plan, plan.target)["use_extra_bufts"] for plan in (paged, packed)] == [False, True]
+    assert [round(describe_plan(plan)["memory_mib"]["mapped"]) for plan in (paged, packed)] == [4540, 0]
+
+
+def test_sparse_attention_gets_a_cache_for_each_slot_and_no_promise():
+    plan = plan_for(replace(DENSE, architecture="minimax-m3"), machine(**SETS))
+
+    assert (plan.sizes.unified, describe_plan(plan)["cpu_kernels"]["same_bits"]) == (False, False)

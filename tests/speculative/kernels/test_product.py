@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gguf import GGML_QUANT_SIZES, dequantize
+from gguf import GGML_QUANT_SIZES, dequantize, quantize
 from gguf import GGMLQuantizationType as Type
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -51,6 +51,20 @@ def test_a_product_of_any_shape_is_right(kernels, kind, rng, blocks, rows, token
     weights, x = random_weights(rng, kind, (rows, width)), activations(rng, (tokens, width))
 
     assert_product(multiply(kernels, kind, weights, x, buffer=buffer), dequantize(weights, kind), x)
+
+
+@pytest.mark.parametrize("kind", [Type.F32, Type.F16, Type.BF16], ids=lambda t: t.name)
+@pytest.mark.parametrize("buffer", BUFFERS)
+@pytest.mark.parametrize("rank", [1, 4, 12, 100])
+def test_rows_as_short_as_an_adapters_are_right_and_do_not_depend_on_their_company(kernels, kind, buffer, rank):
+    rng = np.random.default_rng(rank)
+    weights, x = quantize(rng.normal(size=(48, rank)).astype(np.float32), kind), rng.normal(size=(40, rank))
+
+    together = multiply(kernels, kind, weights, x.astype(np.float32), buffer=buffer, threads=2)
+    alone = multiply(kernels, kind, weights, x[7:8].astype(np.float32), buffer=buffer)
+
+    assert_product(together, dequantize(weights, kind), x)
+    assert same_bits(alone, together[..., 7:8, :])
 
 
 @every_format

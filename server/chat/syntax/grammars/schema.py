@@ -118,9 +118,12 @@ class _Expansion:
         return list(found.values())
 
 
-def reduce_schema(original: Mapping[str, Any], *, types_only: bool = False) -> Schema:
-    """`types_only` keeps just the names and types of the top properties, for a schema that is too large as a whole."""
-    reducer = _Reducer(original)
+def reduce_schema(original: Mapping[str, Any], *, types_only: bool = False, lenient: bool = False) -> Schema:
+    """`types_only` keeps just the names and types of the top properties, for a schema that is too large as a whole.
+
+    `lenient` is for tools, whose schemas have slips: a keyword that nothing satisfies is left out.
+    """
+    reducer = _Reducer(original, lenient)
     schema = Schema(reducer.node(original, 0), reducer.definitions, frozenset(reducer.loosened), tuple(reducer.faults))
     if not types_only:
         return schema
@@ -148,8 +151,9 @@ def check_depth(value: Any, limit: int) -> None:
 
 
 class _Reducer:
-    def __init__(self, document: Mapping[str, Any]) -> None:
+    def __init__(self, document: Mapping[str, Any], lenient: bool) -> None:
         self._document = document
+        self._lenient = lenient
         self.definitions: dict[str, Node] = {}
         self.loosened: set[str] = set()
         self.faults: list[str] = []
@@ -171,17 +175,30 @@ class _Reducer:
             self._values(given) | self._bounds(given) | self._array(given, depth + 1) | self._object(given, depth + 1)
         )
         node |= self._combined(given, depth + 1)
+        if self._lenient:
+            self._drop_the_impossible(node)
         conditions, named = [given[key] for key in _CONDITIONAL & given.keys()], node.get("properties", {})
         if left_out & _OPENING or not all(key in named for key in _keys_in(conditions)):
             node = _OPEN | node
         return {"anyOf": [node, {"type": "null"}]} if given.get("nullable") is True else node
 
+    def _drop_the_impossible(self, node: Node) -> None:
+        if "enum" in node and "type" in node and not types_of(node):
+            del node["enum"]
+            self.loosened.add("enum")
+        # It would also forbid the keys that the branches list.
+        if "allOf" in node and "properties" not in node and node.get("additionalProperties") == NOTHING:
+            del node["additionalProperties"]
+            self.loosened.add("additionalProperties")
+
     def _values(self, given: Mapping[str, Any]) -> Node:
         node: Node = {}
         if "type" in given:
             kinds = given["type"] if isinstance(given["type"], list) else [given["type"]]
+            # Google's clients write them in capitals.
+            kinds = [kind.lower() if self._lenient and isinstance(kind, str) else kind for kind in kinds]
             if kinds and all(kind in TYPES for kind in kinds):
-                node["type"] = given["type"]
+                node["type"] = kinds if isinstance(given["type"], list) else kinds[0]
             else:
                 self.faults.append(f"`type` must be one of {', '.join(TYPES)}")
         values = [given["const"]] if "const" in given else self._typed(given, "enum", list)

@@ -234,3 +234,12 @@ def test_a_model_that_writes_at_random_gets_no_success_that_is_invalid(server, m
             valid += 1
     # Each ending must have been seen: about half of such replies are valid.
     assert min(valid, refused) >= 4
+
+
+def test_a_second_try_is_not_refused_for_a_full_queue(models):
+    replies = iter(['{"v": [7, 7]}', '{"v": [1]}', '{"v": [2]}'])
+    slow = {"parallel": 1, "seconds_per_pass": 0.02, "spec_type": "none"}
+    with scripted_server(models, engine=slow, max_queue=0) as server:
+        server.service.engine.script = lambda _: next(replies)
+        reply = ok(server.http.post(CHAT, json=formatted(holding(UNIQUE), n=2)))
+    assert sorted(value_of(choice)["v"] for choice in reply["choices"]) == [[1], [2]]

@@ -233,3 +233,35 @@ def test_a_response_says_that_it_is_stored_only_if_it_is(models, server):
     assert ok(server.http.post(RESPONSES, json={"input": "x"}))["store"] is True
     with scripted_server(models, responses_store=0) as forgetful:
         assert ok(forgetful.http.post(RESPONSES, json={"input": "x"}))["store"] is False
+
+
+@pytest.mark.parametrize(
+    "part", [{"type": "input_text", "text": "Look."}, {"type": "encrypted_content", "encrypted_content": "Look."}]
+)
+def test_what_one_agent_sends_another_reaches_the_model(server, part):
+    item = {"type": "agent_message", "author": "/root", "recipient": "/root/a", "content": [part]}
+    ok(server.http.post("/v1/responses", json={"input": [item]}))
+    assert "user\nMessage from /root:\nLook." in server.prompts[-1]
+
+
+def test_a_configuration_update_changes_the_effort_or_is_refused(server):
+    def post(**update):
+        items = [user("x"), {"type": "configuration_update", **update}]
+        return server.http.post("/v1/responses", json={"input": items, "reasoning": {"effort": "high"}})
+
+    ok(post(reasoning={"effort": "none"}))
+    assert server.prompts[-1].endswith("x<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n")
+    assert "configuration_update" in refusal(post(tools={"remove": [{"name": "f"}]}))["message"]
+
+
+def test_responses_takes_a_reasoning_budget(server):
+    server.script.reply = thought("Long thoughts. " * 10) + "Yes."
+    reply = ok(server.http.post("/v1/responses", json={"input": "x", "reasoning_budget_tokens": 20}))
+    assert 0 < reply["output"][0]["content"][0]["text"].index("\n\nTime is up") <= 20
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/completions"])
+def test_more_than_64_choices_can_have_log_probabilities(models, path):
+    asked = {"prompt": "x", "logprobs": 1} if path != CHAT else chat_body(logprobs=True)
+    with scripted_server(models, max_choices=100) as server:
+        assert len(ok(server.http.post(path, json=asked | {"n": 65, "max_tokens": 1}))["choices"]) == 65

@@ -160,3 +160,16 @@ def test_a_wrong_key_is_refused_in_the_protocols_shape(models):
         with pytest.raises(anthropic.AuthenticationError) as caught:
             anthropic_sdk(server, "wrong").messages.create(**asked)
     assert (caught.value.body["type"], caught.value.body["error"]["type"]) == ("error", "authentication_error")
+
+
+@pytest.mark.parametrize(("clear_at", "shown"), [("never", True), ("next_user_message", False)])
+def test_a_system_message_can_be_cleared_by_the_next_users(server, clear_at, shown):
+    history = [user("x"), system("for now") | {"clear_at": clear_at}]
+    send(server, *history)
+    send(server, *history, {"role": "assistant", "content": "Yes."}, user("y"))
+    assert ["for now" in prompt for prompt in server.prompts[-2:]] == [True, shown]
+
+
+def test_a_system_message_can_change_the_effort(server):
+    send(server, user("x"), {"role": "system", "output_config": {"effort": "none"}}, thinking={"type": "adaptive"})
+    assert server.prompts[-1].endswith("x<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n")
