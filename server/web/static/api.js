@@ -3,11 +3,15 @@
 import { forTab } from "./storage.js";
 
 const BUSY_MILLISECONDS = 20;
+const ADVICE = new Map([
+  ["context_length_exceeded", "Shorten the message, or start a new chat: this one stays under Chats."],
+  ["unsupported_content", "On this page, choose a model that reads images, or send the message without them."],
+]);
 let key = forTab.get("key") ?? "";
 
 export class ApiError extends Error {
-  constructor(message, status = 0) {
-    super(message);
+  constructor(message, status = 0, code = "") {
+    super(ADVICE.has(code) ? `${message} ${ADVICE.get(code)}` : message);
     this.status = status;
   }
 }
@@ -19,7 +23,7 @@ async function request(path, options, withKey = key) {
   const response = await fetch(path, { ...options, headers });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  throw new ApiError(body?.error?.message ?? `The server answered ${response.status}.`, response.status);
+  throw new ApiError(body?.error?.message ?? `The server answered ${response.status}.`, response.status, body?.error?.code);
 }
 
 export async function get(path, withKey) {

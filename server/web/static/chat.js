@@ -1,27 +1,37 @@
 // The conversation: sends a message, and with the switch on runs it again without drafts. It outlasts a reload.
 
 import { explain, streamChat } from "./api.js";
+import { loadChat, newId, saveChat } from "./archive.js";
 import { compare } from "./comparison.js";
 import { draft, isEmpty, setDraft, thumbnail } from "./composer.js";
 import { byId, html } from "./dom.js";
+import { startEarlier } from "./earlier.js";
 import { askForKey } from "./key.js";
-import { Reply } from "./reply.js";
-import { server } from "./server.js";
-import { readSettings } from "./settings.js";
+import { INTERRUPTED, Reply } from "./reply.js";
+import { chooseModel, server } from "./server.js";
+import { readSettings, setSettings, typedSettings } from "./settings.js";
 import { forTab } from "./storage.js";
 
 const ANNOUNCED_CHARACTERS = 2000;
+const TITLE_CHARACTERS = 80;
+const SAVE_MILLISECONDS = 1000;
 const randomNumber = () => crypto.getRandomValues(new Uint32Array(1))[0] >>> 1;
 // Drafters remember earlier replies within a salt. A new one keeps a repeated prompt's speed honest.
 const newSalt = () => `page-${randomNumber()}`;
 
 const main = document.querySelector("main");
 // Each turn is `{ message, replies }`, and has the `facts` of its comparison once that has run.
-let chat = { turns: [], salt: newSalt() };
+const newChat = () => ({ id: newId(), turns: [], salt: newSalt() });
+let chat = newChat();
 let running = null;
+let leaving = false;
+// Nothing is sent until the chat and the draft are back from storage.
+let restored = null;
 
-export function startChat() {
-  restore();
+export function startChat(draftRestored) {
+  restored = Promise.all([draftRestored, loadChat(forTab.get("chat") ?? "").then((kept) => kept && show(kept))]);
+  startEarlier({ open, deleted: forget });
+  addEventListener("beforeunload", () => (leaving = true));
   follow();
   byId("prompt").addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -39,19 +49,32 @@ export function startChat() {
     else send();
   });
   byId("turns").addEventListener("click", ({ target, detail }) => target.matches(".retry") && detail < 2 && retry());
-  byId("reset").addEventListener("click", () => {
-    running?.abort();
-    chat = { turns: [], salt: newSalt() };
-    byId("turns").replaceChildren();
+  byId("reset").addEventListener("click", async () => {
+    await restored;
+    show(newChat());
     byId("prompt").focus();
   });
-  // A phone may drop a hidden tab with no further event.
-  document.addEventListener("visibilitychange", () => document.hidden && forTab.set("chat", chat));
-  addEventListener("pagehide", () => forTab.set("chat", chat));
 }
 
-function restore() {
-  chat = forTab.get("chat") ?? chat;
+async function open(id) {
+  const kept = id !== chat.id && (await loadChat(id));
+  if (!kept) return;
+  show(kept);
+  setSettings(kept.settings);
+  chooseModel(kept.model);
+}
+
+function forget(id) {
+  if (id !== chat.id) return;
+  chat.deleted = true;
+  show(newChat());
+}
+
+function show(other) {
+  running?.abort();
+  chat = other;
+  forTab.set("chat", chat.id);
+  byId("turns").replaceChildren();
   for (const turn of chat.turns) {
     turn.replies = turn.replies.map(Reply.fromJSON);
     const verdict = showTurn(turn);
@@ -59,7 +82,14 @@ function restore() {
   }
 }
 
-function send() {
+async function save(own) {
+  const title = own.turns[0].message.text.trim().slice(0, TITLE_CHARACTERS) || "An image";
+  byId("save-problem").hidden = await saveChat(own, title).then(() => true, () => false);
+  if (own === chat) forTab.set("chat", chat.id);
+}
+
+async function send() {
+  await restored;
   const message = draft();
   const settings = !running && !isEmpty(message) && readSettings();
   if (!settings) return;
@@ -70,13 +100,14 @@ function send() {
 function retry() {
   const settings = !running && readSettings();
   if (!settings) return;
-  const { message } = chat.turns.pop();
-  byId("turns").lastChild.remove();
+  const turn = chat.turns.pop();
+  const element = byId("turns").lastChild;
+  element.remove();
   // A refused message was given back, and is now on its way again.
-  if (JSON.stringify(draft()) === JSON.stringify(message)) setDraft({ text: "", images: [] });
+  if (JSON.stringify(draft()) === JSON.stringify(turn.message)) setDraft({ text: "", images: [] });
   // The new salt has the prompt read again, so only a comparison pays for it.
   if (settings.compare) chat.salt = newSalt();
-  run(message, settings);
+  run(turn.message, settings, turn.replies[0].answer.text ? { turn, element } : null);
   byId("send").focus();
 }
 
@@ -89,8 +120,9 @@ function fromModel({ answer, thoughts }) {
   return { role: "assistant", content: answer.text, reasoning_content: thoughts.text || undefined };
 }
 
-async function run(message, { system, sampling, compare: comparing }) {
-  const own = chat;
+/** A `replaced` turn comes back unless the new reply is whole, and until then it is the one that is stored. */
+async function run(message, { system, sampling, compare: comparing }, replaced = null) {
+  const own = Object.assign(chat, { settings: typedSettings(), model: server.model });
   const earlier = own.turns.filter(({ replies }) => replies[0].answer.text);
   const messages = [
     ...(system ? [{ role: "system", content: system }] : []),
@@ -104,7 +136,11 @@ async function run(message, { system, sampling, compare: comparing }) {
   own.turns.push(turn);
   const verdict = showTurn(turn);
 
+  leaving = false;
   setRunning(new AbortController());
+  const keep = () => !replaced && own === chat && save(own);
+  const saving = setInterval(keep, SAVE_MILLISECONDS);
+  keep();
   // One after the other, or they would share each pass. Drafts go first, so they cannot copy the other reply.
   let error = await fill(drafted, fields, running.signal);
   if (plain && error) plain.end({});
@@ -116,9 +152,17 @@ async function run(message, { system, sampling, compare: comparing }) {
     turn.facts = { sameBits: server.props?.engine?.cpu_kernels?.same_bits, repeats };
     verdict.append(...compare(drafted, plain, turn.facts));
   }
+  clearInterval(saving);
+  if (replaced && !drafted.ending?.timings) {
+    own.turns.splice(-1, 1, replaced.turn);
+    verdict.parentElement.replaceWith(replaced.element);
+    replaced.element.querySelector(".verdict").replaceChildren(`The earlier reply stays. ${drafted.ending?.problem ?? ""}`);
+  } else if (error && !drafted.answer.text && own === chat && isEmpty(draft())) {
+    setDraft(message);
+  }
+  if (!own.deleted) await save(own);
   setRunning(null);
 
-  if (error && !drafted.answer.text && own === chat && isEmpty(draft())) setDraft(message);
   if (!error) byId("announcer").textContent = `Reply: ${drafted.answer.text.slice(0, ANNOUNCED_CHARACTERS)}`;
   if (error?.status === 401) askForKey();
 }
@@ -137,7 +181,8 @@ async function fill(reply, fields, signal) {
     for await (const chunk of streamChat(fields, signal)) reply.add(chunk);
     return null;
   } catch (error) {
-    reply.end(signal.aborted ? {} : { problem: explain(error) });
+    // Leaving the page breaks the stream too, which is no fault of the server's.
+    reply.end(signal.aborted ? {} : { problem: leaving ? INTERRUPTED : explain(error) });
     return error;
   }
 }

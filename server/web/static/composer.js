@@ -1,5 +1,6 @@
 // The message that is being written: its text and its images. It outlasts a reload.
 
+import { loadImages, newId, saveImages } from "./archive.js";
 import { byId, html } from "./dom.js";
 import { EXAMPLES } from "./examples.js";
 import { server } from "./server.js";
@@ -8,6 +9,7 @@ import { forTab } from "./storage.js";
 const prompt = byId("prompt");
 const picker = byId("files");
 const problem = byId("attach-problem");
+const tab = forTab.get("tab") ?? newId();
 let images = [];
 
 export const thumbnail = ({ name, url }) => html("img", { src: url, alt: name });
@@ -35,7 +37,7 @@ function textChanged() {
 function setImages(list) {
   images = list;
   problem.textContent = "";
-  forTab.set("images", images);
+  saveImages(tab, images).catch(() => (problem.textContent = images.length ? "These images will not outlast a reload." : ""));
   const items = images.map((image) => {
     const remove = html("button", { type: "button", "aria-label": `Remove ${image.name}` }, "×");
     remove.addEventListener("click", () => setImages(images.filter((each) => each !== image)));
@@ -59,7 +61,7 @@ async function attach(files) {
   }
   const refused = [];
   for (const file of files) {
-    const url = picker.accept.split(",").includes(file.type) && (await dataUrl(file));
+    const url = file.size && picker.accept.split(",").includes(file.type) && (await dataUrl(file));
     if (url) setImages([...images, { name: file.name, url }]);
     else refused.push(file.name);
   }
@@ -74,8 +76,10 @@ function addExample(example) {
   prompt.focus();
 }
 
-export function startComposer() {
-  setDraft({ text: forTab.get("draft") ?? "", images: forTab.get("images") ?? [] });
+/** Resolves once the images of the draft are back. */
+export async function startComposer() {
+  forTab.set("tab", tab);
+  setText(prompt.value || (forTab.get("draft") ?? ""));
   for (const example of EXAMPLES) {
     const button = html("button", { type: "button", class: "chip" }, example.label);
     button.addEventListener("click", () => addExample(example));
@@ -102,4 +106,6 @@ export function startComposer() {
     picker.value = "";
   });
   server.addEventListener("change", () => (byId("attach").hidden = !server.vision));
+  const kept = await loadImages(tab);
+  setImages([...kept, ...images]);
 }

@@ -8,6 +8,5 @@ import { startSettings } from "./settings.js";
 
 startKey();
 startSettings();
-startComposer();
-startChat();
+startChat(startComposer());
 watchServer();

@@ -4,6 +4,8 @@ import { bar, copy, count, html, setText } from "./dom.js";
 import { Prose } from "./prose.js";
 import { nameOf, SAMPLED } from "./sources.js";
 
+export const INTERRUPTED = "Interrupted: the page was left before this reply ended.";
+
 export class Reply {
   thoughts = new Prose({ class: "prose thoughts" });
   answer = new Prose({ class: "prose answer" });
@@ -19,6 +21,7 @@ export class Reply {
     const parts = [header, this.#reasoning, this.answer.element, this.#footer];
     this.element = html("article", { class: "reply card", "data-state": "waiting" }, ...parts);
     this.element.addEventListener("click", ({ target }) => {
+      if (target.matches(".as-written")) this.#togglePlain(target);
       if (target.matches(".copy")) copy(target, this.answer.text);
       if (target.matches(".copy-code")) copy(target, target.closest("figure").querySelector("pre").textContent);
     });
@@ -29,7 +32,7 @@ export class Reply {
     for (const [kind, { text, stretches }] of Object.entries(texts)) {
       stretches.forEach(({ source, to }, index) => reply.#write(kind, text.slice(stretches[index - 1]?.to, to), source));
     }
-    reply.end(ending ?? {});
+    reply.end(ending ?? { problem: INTERRUPTED });
     return reply;
   }
 
@@ -62,13 +65,24 @@ export class Reply {
     if (problem) this.#footer.append(html("p", { class: "problem", role: "alert" }, problem));
     if (cut) this.#footer.append(html("p", { class: "note" }, "Cut off at the token limit."));
     const tools = html("span", { class: "tools" });
-    if (this.answer.text) tools.append(html("button", { type: "button", class: "quiet copy", "aria-label": "Copy reply" }));
+    if (this.answer.text) {
+      tools.append(html("button", { type: "button", class: "quiet as-written", "aria-pressed": false }, "Plain text"));
+      tools.append(html("button", { type: "button", class: "quiet copy", "aria-label": "Copy reply" }));
+    }
     tools.append(html("button", { type: "button", class: "quiet retry" }, "Retry"));
     this.#footer.append(...(timings ? shares(timings) : []), tools);
   }
 
   addBadge(text, gain = false) {
     this.#figure.before(html("span", { class: gain ? "badge gain" : "badge" }, text));
+  }
+
+  /** Markdown takes `2*3*4` and `__init__` for emphasis. */
+  #togglePlain(button) {
+    const plain = (this.answer.element.hidden = !this.answer.element.hidden);
+    button.setAttribute("aria-pressed", plain);
+    if (plain) this.answer.element.after(html("div", { class: "plain" }, this.answer.text));
+    else this.element.querySelector(".plain").remove();
   }
 
   #write(kind, text, source) {

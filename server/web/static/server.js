@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 import { byId, count, html, setText } from "./dom.js";
 import { drawPanels } from "./status.js";
-import { forGood } from "./storage.js";
+import { forGood, forTab } from "./storage.js";
 
 // Each refusal is a line in the server's log, so a page with no key asks less often.
 const POLL_MILLISECONDS = { open: 1000, locked: 5000 };
@@ -25,9 +25,19 @@ function listModels(models) {
   const names = models.map(({ id }) => id);
   if (names.join("\n") === [...choice.options].map(({ value }) => value).join("\n")) return;
   const loaded = models.find(({ status }) => status?.value === "loaded");
-  const wanted = [choice.value, forGood.get("model"), loaded?.id, names[0]].find((name) => names.includes(name));
+  const wanted = [choice.value, forTab.get("model"), forGood.get("model"), loaded?.id, names[0]].find((name) => names.includes(name));
   choice.replaceChildren(...names.map((name) => html("option", { value: name }, name)));
   choice.value = wanted;
+  forTab.set("model", wanted);
+}
+
+/** Does nothing if the server has no such model. */
+export function chooseModel(name) {
+  if (![...choice.options].some(({ value }) => value === name)) return;
+  choice.value = name;
+  Object.assign(server, { model: name, props: null });
+  for (const storage of [forGood, forTab]) storage.set("model", name);
+  refresh();
 }
 
 async function look() {
@@ -80,11 +90,7 @@ export async function refresh() {
 }
 
 export async function watchServer() {
-  choice.addEventListener("change", () => {
-    Object.assign(server, { model: choice.value, props: null });
-    forGood.set("model", choice.value);
-    refresh();
-  });
+  choice.addEventListener("change", () => chooseModel(choice.value));
   for (;;) {
     if (!document.hidden) await refresh();
     await new Promise((resolve) => setTimeout(resolve, POLL_MILLISECONDS[server.locked ? "locked" : "open"]));

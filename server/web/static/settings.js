@@ -2,7 +2,7 @@
 
 import { byId } from "./dom.js";
 import { server } from "./server.js";
-import { forGood } from "./storage.js";
+import { forGood, forTab } from "./storage.js";
 
 const dialog = byId("settings-dialog");
 const form = byId("settings");
@@ -12,25 +12,33 @@ const nameOf = (field) => field.name || field.id;
 const propertyOf = (field) => (field.type === "checkbox" ? "checked" : "value");
 
 function remember() {
-  forGood.set("settings", Object.fromEntries(remembered.map((field) => [nameOf(field), field[propertyOf(field)]])));
+  for (const storage of [forGood, forTab]) storage.set("settings", typedSettings());
+}
+
+export const typedSettings = () => Object.fromEntries(remembered.map((field) => [nameOf(field), field[propertyOf(field)]]));
+
+export function setSettings(typed) {
+  for (const field of remembered) field[propertyOf(field)] = typed[nameOf(field)] ?? field[propertyOf(field)];
+  forTab.set("settings", typedSettings());
 }
 
 function showDefaults() {
   const defaults = server.props?.default_generation_settings?.params ?? {};
   for (const field of samplers.filter(({ name }) => name !== "seed")) {
-    const value = defaults[field.name];
+    const value = field.name === "temperature" && byId("greedy").checked ? 0 : defaults[field.name];
     const unlimited = field.name === "max_tokens" && value < 0;
     field.placeholder = unlimited ? "no limit" : typeof value === "number" ? Number(value.toPrecision(6)) : "";
   }
 }
 
 export function startSettings() {
-  const saved = forGood.get("settings") ?? {};
+  // A new tab starts as the last one was left, and then goes its own way.
+  setSettings(forTab.get("settings") ?? forGood.get("settings") ?? {});
   for (const field of remembered) {
-    field[propertyOf(field)] = saved[nameOf(field)] ?? field[propertyOf(field)];
     field.addEventListener("input", () => {
       if (field.name === "temperature" && field.value) byId("greedy").checked = false;
       remember();
+      showDefaults();
     });
   }
   server.addEventListener("change", showDefaults);

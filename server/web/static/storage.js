@@ -1,4 +1,4 @@
-// What the page remembers. Where storage is blocked or full, a value lasts until the page is left.
+// Small things that the page remembers. Where storage is blocked or full, a value lasts until the page is left.
 
 function storage(area) {
   return {
@@ -11,8 +11,6 @@ function storage(area) {
     },
     set(name, value) {
       try {
-        // A value that does not fit must not leave an older one in its place.
-        window[area].removeItem(`forerun-${name}`);
         window[area].setItem(`forerun-${name}`, JSON.stringify(value));
       } catch {
         // See above.
