@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 from server.models import SourceSettings, pull
 from speculative import Vocabulary
@@ -17,6 +17,7 @@ from tests.server.models.checkpoints import TEXT, VARIANTS, checkpoint
 from tests.server.models.hub import serving
 from tests.server.models.logits import logits_after
 from tests.support.cache import CACHE
+from tests.support.real_models import THINKER
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -68,6 +69,12 @@ def assert_same_model(path, expected):
     np.testing.assert_allclose(logits_after(path, expected["ids"][0]), expected["logits"], atol=0.02, rtol=0)
 
 
+def divergence(path, expected):
+    logits = logits_after(path, expected["ids"][0])
+    ours, theirs = (row - np.logaddexp.reduce(row) for row in (logits, np.array(expected["logits"])))
+    return np.exp(theirs) @ (theirs - ours)
+
+
 @pytest.mark.parametrize("name", VARIANTS)
 def test_each_kind_of_checkpoint_becomes_the_same_model(name, expected, monkeypatch, tmp_path):
     with serving(monkeypatch, tmp_path) as hub:
@@ -81,9 +88,22 @@ def test_a_real_model_becomes_the_same_model(expected, tmp_path):
 
 @pytest.mark.parametrize(("quant", "nats"), [("Q8_0", 0.02), ("Q4_K_M", 0.2), ("Q4_0", 0.5)])
 def test_a_quantised_real_model_predicts_nearly_the_same(quant, nats, expected, tmp_path):
-    logits = logits_after(pull(f"{REAL}:{quant}", SourceSettings(model_store=tmp_path)), expected[REAL]["ids"][0])
-    ours, theirs = (row - np.logaddexp.reduce(row) for row in (logits, np.array(expected[REAL]["logits"])))
-    assert np.exp(theirs) @ (theirs - ours) < nats
+    assert divergence(pull(f"{REAL}:{quant}", SourceSettings(model_store=tmp_path)), expected[REAL]) < nats
+
+
+def test_smollm3_keeps_its_ids_and_predicts_nearly_the_same(python):
+    """transformers needs 13 GiB for it."""
+    path, repo = pull(THINKER), THINKER.partition(":")[0]
+    shards = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    files = [
+        hf_hub_download(repo, name)
+        for name in ("config.json", "tokenizer.json", "model.safetensors.index.json", *shards)
+    ]
+    case = {"folder": str(Path(files[0]).parent), "texts": TEXTS}
+    expected, vocabulary = from_transformers(python, "reference.py", {repo: case})[repo], Vocabulary.load(path)
+
+    assert [vocabulary.tokenize(text, add_special=True, parse_special=True) for text in TEXTS] == expected["ids"]
+    assert divergence(path, expected) < 0.5
 
 
 def test_imported_encoders_give_the_same_vectors_and_scores(python, tmp_path):
