@@ -1,6 +1,7 @@
 """Clients that wait, leave or stall, against a slow scripted model."""
 
 import asyncio
+import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -100,8 +101,11 @@ def test_slot_actions_whose_clients_have_left_neither_run_nor_fill_the_queue(ser
     assert server.http.get("/slots").json()[0]["state"] == "cached"
 
 
-def test_a_long_reply_with_logprobs_never_holds_the_event_loop_for_100_ms(models):
+def test_a_long_reply_with_logprobs_never_holds_the_event_loop_for_100_ms(models, request):
     turns = []
+    # As `forerun serve` does. A full collection would otherwise walk all that the other tests hold.
+    gc.freeze()
+    request.addfinalizer(gc.unfreeze)
 
     async def measure():
         while True:
