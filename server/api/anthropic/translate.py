@@ -55,7 +55,7 @@ def _conversation(body: MessagesBody, effort: str | None) -> Conversation:
         parallel_tool_calls=not choice.disable_parallel_tool_use,
         template_kwargs=body.chat_template_kwargs or {},
         thinking=_THINKING.get(body.thinking.type) if body.thinking else None,
-        thinks_unasked=body.thinking is not None,
+        thinks_unasked=body.thinking is not None or effort is not None,
         reasoning_effort=effort,
         reasoning_budget=body.thinking.budget_tokens if body.thinking else None,
     )
