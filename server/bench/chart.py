@@ -8,7 +8,7 @@ from itertools import groupby
 from server.bench.errors import BenchError
 from server.bench.results import PREFIX, Results
 from server.bench.sides import LLAMA_SERVER
-from server.bench.summary import Cell, Row, rows
+from server.bench.summary import WHOLE_RUNS, Cell, Row, rows
 from server.bench.workloads import AGENT
 
 _WIDTH = 880
@@ -53,7 +53,7 @@ class _Bar:
 
 
 def _includes_prompts(cell: Cell) -> bool:
-    return cell.clients > 1 or cell.category in ("run", AGENT)
+    return cell.clients > 1 or cell.category in WHOLE_RUNS
 
 
 def _bars(cell_rows: Sequence[Row], results: Results) -> list[_Bar]:

@@ -10,6 +10,9 @@ from typing import Any
 from server.bench.results import PREFIX, Measurement, Results, TrialResult
 from server.bench.workloads import AGENT, DEPTHS, Depth
 
+# These categories are timed from the first prompt to the last token.
+WHOLE_RUNS = ("run", AGENT)
+
 COPYING_CATEGORIES = ("rewrite", "edit", "extract")
 _BUSY_CORES = 0.05
 
@@ -48,7 +51,7 @@ def deciding_rate(category: str, clients: int) -> tuple[str, Rate]:
         return "latency", finish_rate
     if clients > 1:
         return "total tokens/s", total_rate
-    return ("latency", finish_rate) if category in ("run", AGENT) else ("generation", generation_rate)
+    return ("latency", finish_rate) if category in WHOLE_RUNS else ("generation", generation_rate)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,8 @@ def template_variables(settings: ChatSettings, conversation: Conversation, switc
     """The request's own variables come first, then its reasoning fields, then the settings."""
     own = _understood(conversation.template_kwargs, switches)
     asked = _reasoning(conversation.thinking, conversation.reasoning_effort) | own
-    variables = _preserving(settings.reasoning_preserve) | _reasoning(conversation.thinks_unasked and None, None)
+    thinking_by_default = None if conversation.thinks_unasked else False
+    variables = _preserving(settings.reasoning_preserve) | _reasoning(thinking_by_default, None)
     variables |= _understood(settings.chat_template_kwargs, switches)
     variables |= _reasoning({"on": True, "off": False}.get(settings.reasoning), None)
     variables |= _reasoning(None, None if "reasoning_effort" in asked else settings.reasoning_effort) | asked
