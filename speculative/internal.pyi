@@ -24,10 +24,12 @@ from .fit.machine import host_memory as host_memory
 from .fit.machine import usable_cores as usable_cores
 from .fit.report import plan_lines as plan_lines
 from .fit.report import plan_warnings as plan_warnings
+from .fit.shape import Shape as Shape
 from .llama.devices import survey as survey
 from .llama.embedding import Passage as Passage
 from .llama.embedding import Vector as Vector
 from .llama.header import read_header as read_header
+from .llama.header import read_shape as read_shape
 from .llama.quantize import QUANTS as QUANTS
 from .llama.quantize import quantize as quantize
 from .policy.selection import make_policy as make_policy

@@ -27,6 +27,7 @@ _TITLES = {
     "extract": "Extract",
     "code": "New code",
     "story": "Story",
+    "sampled": "Sampled text",
     "run": "Several turns",
     AGENT: "A real agent",
     "mixed": "Mixed",

@@ -48,6 +48,7 @@ PRESETS = {
     "ik": _IK,
     "ik-ngram-short": f"{_IK} {_ik_ngram_mod(4, 3, 7)}",
     "ik-ngram-long": f"{_IK} {_ik_ngram_mod(8, 3, 15)}",
+    "ik-draft-model": f"{_IK} -md {DRAFT} --spec-type draft:n_max=3,p_min=0.0",
     # It cannot draft with several slots.
     "ik-split": f"{_IK} -np 4",
     # With equal settings, what the server itself costs: `plain` beside `no-drafts`, and `plain-fa` beside `fa`.
@@ -56,7 +57,7 @@ PRESETS = {
     "fa": f"{LLAMA_SERVER} {_USUAL}",
 }
 DEFAULT_SIDES = (FORERUN, LLAMA_SERVER, "no-drafts", "ngram-short", "ngram-split", "draft-model")
-DEFAULT_IK_SIDES = ("ik", "ik-ngram-short", "ik-split")
+DEFAULT_IK_SIDES = ("ik", "ik-ngram-short", "ik-draft-model", "ik-split")
 
 
 @dataclass(frozen=True)

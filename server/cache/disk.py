@@ -208,7 +208,7 @@ class DiskCache:
         with suppress(OSError):
             # The next start orders the files by this time.
             os.utime(entry.state)
-        return saved
+        return self._origin.usable_part(saved, head.origin)
 
 
 def describe(error: Exception) -> str:

@@ -24,10 +24,9 @@ from server.bench.tables import plain_console, trial_line
 from server.bench.workloads import AGENT, BUILT_IN, CATEGORIES, DEPTHS, load_cases, load_recorded
 from server.cli.bench_results import add_output_arguments, show
 from server.errors import UsageError
-from server.models import DEFAULT_MODEL, pull
-from server.models.resolve import local_model
-
-DEFAULT_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
+from server.models import DEFAULT_MODEL, SourceSettings, pull
+from server.models.drafters import UNIVERSAL
+from server.models.resolve import local_model, pull_with_drafter
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -158,7 +157,7 @@ def _binary(program: str, given: str | None) -> Path:
 def _draft_model(arguments: argparse.Namespace) -> Path | str | None:
     """The default one shares a vocabulary with the default model only."""
     is_default_target = not arguments.model and arguments.hf_repo == DEFAULT_MODEL
-    return arguments.draft_model or (DEFAULT_DRAFT_MODEL if is_default_target else None)
+    return arguments.draft_model or (str(UNIVERSAL.name) if is_default_target else None)
 
 
 def _launcher(sides: Sequence[known.StartedSide], arguments: argparse.Namespace) -> Launcher:
@@ -169,7 +168,7 @@ def _launcher(sides: Sequence[known.StartedSide], arguments: argparse.Namespace)
         if (source := _draft_model(arguments)) is None:
             raise UsageError("these sides need a draft model for this model: give -md GGUF")
         draft = local_model(source) if isinstance(source, Path) else pull(source)
-    model = local_model(arguments.model) if arguments.model else pull(arguments.hf_repo)
+    model = local_model(arguments.model) if arguments.model else pull_with_drafter(arguments.hf_repo, SourceSettings())
     return Launcher(model, programs, draft)
 
 

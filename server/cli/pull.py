@@ -5,7 +5,8 @@ import logging
 import signal
 
 from server.args.arguments import parse
-from server.models import DEFAULT_MODEL, SourceSettings, pull
+from server.models import DEFAULT_MODEL, SourceSettings
+from server.models.resolve import pull_with_drafter
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,5 +26,5 @@ def main(argv: list[str]) -> int:
     )
     # Being told to stop then clears up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    print(pull(arguments.name or settings.hf_repo or DEFAULT_MODEL, settings, update=arguments.update))
+    print(pull_with_drafter(arguments.name or settings.hf_repo or DEFAULT_MODEL, settings, update=arguments.update))
     return 0

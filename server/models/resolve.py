@@ -4,11 +4,23 @@ import logging
 import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
+import speculative
+from server.models.drafters import drafters_for
 from server.models.errors import HubError, ModelError
-from server.models.names import ModelName, choose, choose_projector, heads_named, heads_usable, models_among, parts_of
+from server.models.names import (
+    ModelName,
+    choose,
+    choose_head,
+    choose_projector,
+    heads_named,
+    heads_usable,
+    models_among,
+    parts_of,
+)
 from server.models.store import Store, files_in
 from server.settings.models import SourceSettings
 from speculative import internal
@@ -28,12 +40,71 @@ class _NoHeadError(ModelError):
 
 def resolve_models(settings: S) -> S:
     """A copy of engine settings in which `model`, `spec_draft_model` and `mmproj` are files that are here."""
-    files = {"model": resolve_model(settings)}
-    if draft := _resolve_draft(settings.model_copy(update={"mmproj_auto": False})):
+    model = resolve_model(settings)
+    files: dict[str, object] = {"model": model}
+    if draft := _resolve_draft(_alone(settings)):
         files["spec_draft_model"] = draft
-    if projector := _own_projector(settings, files["model"]):
+    elif draft := _own_drafter(settings, model):
+        files |= {"spec_draft_model": draft, "spec_draft_optional": True}
+    if projector := _own_projector(settings, model):
         files["mmproj"] = projector
     return settings.model_copy(update=files)
+
+
+def _alone(settings: S) -> S:
+    """For pulling a file with none of its companions."""
+    return settings.model_copy(update={"mmproj_auto": False, "spec_draft_auto": False})
+
+
+def _wants_drafter(settings: SourceSettings) -> bool:
+    """Whether one is wanted that nobody has named. Only the priced policy stops asking one that does not pay."""
+    if not settings.spec_draft_auto or settings.spec_draft_hf_repo:
+        return False
+    if not isinstance(settings, speculative.EngineSettings):
+        return True
+    drafts = "auto" in settings.spec_type and settings.spec_policy == "priced" and settings.spec_draft_n_max > 0
+    return drafts and not settings.spec_draft_model
+
+
+def _own_drafter(settings: SourceSettings, model: Path) -> Path | None:
+    """The head that came with a model, or else a small model. Neither is needed, so no failure is an error."""
+    if not _wants_drafter(settings):
+        return None
+    store, by_name = Store.locate(settings.model_store), not getattr(settings, "model", None)
+    try:
+        shape = internal.read_shape(model)
+        embeds = speculative.Embedder.is_only_use(speculative.EmbedderSettings.model_construct(model=model))
+    except speculative.LoadError:
+        return None
+    if shape.can_run_head or embeds or getattr(settings, "reranking", False):
+        return None
+    heads = [store.head_beside(ModelName.parse(settings.hf_repo), model)] if by_name and settings.hf_repo else []
+    names = drafters_for(shape)
+    small = (_small_model(name, store, _alone(settings), fetch=by_name) for name in names)
+    if found := next((path for path in chain(heads, small) if path and _is_readable(path)), None):
+        logger.info("Drafting with %s. --no-spec-draft-auto turns that off.", found.name)
+    elif names and not by_name:
+        logger.info("A small model would make new text faster. To get it, run: forerun pull %s", names[0])
+    return found
+
+
+def _small_model(name: ModelName, store: Store, settings: SourceSettings, *, fetch: bool) -> Path | None:
+    try:
+        if fetch and not store.find(name)[0]:
+            logger.info("Getting %s, a small model that drafts for this one", name)
+            return _from_hub(name, store, settings, update=False, retry=False)
+    except (ModelError, OSError) as error:
+        logger.warning("Going on without it. %s", error)
+    return store.find(name)[0] or store.find(replace(name, quant=None))[0]
+
+
+def _is_readable(drafter: Path) -> bool:
+    try:
+        internal.read_shape(drafter)
+    except speculative.LoadError as error:
+        logger.warning("Not drafting with %s. %s", drafter.name, error)
+        return False
+    return True
 
 
 def _wants_projector(settings: SourceSettings) -> bool:
@@ -116,6 +187,13 @@ def pull(name: str, settings: SourceSettings | None = None, *, update: bool = Fa
     return _pull(ModelName.parse(name, settings.hf_file), settings, update)
 
 
+def pull_with_drafter(name: str, settings: SourceSettings, *, update: bool = False) -> Path:
+    """Also brings the drafter that a server would use, for one that is started with the file's path."""
+    model = pull(name, settings, update=update)
+    _own_drafter(settings.model_copy(update={"hf_repo": name}), model)
+    return model
+
+
 def _pull(name: ModelName, settings: SourceSettings, update: bool) -> Path:
     store = Store.locate(settings.model_store)
     try:
@@ -144,8 +222,10 @@ def _from_hub(name: ModelName, store: Store, settings: SourceSettings, update: b
     files = hub.files(retry=retry)
     if parts := choose(files, name):
         projector = choose_projector(files, parts[0]) if _wants_projector(settings) else None
-        # The model comes last, so that it is never here without its projector.
-        return hub.download([projector, *parts] if projector else parts) / parts[0]
+        head = choose_head(files, "mtp", parts[0], name.quant) if _wants_drafter(settings) else None
+        # The model comes last, so that it is never here without its companions.
+        companions = [*([projector] if projector else ()), *(parts_of(head) if head else ())]
+        return hub.download(list(dict.fromkeys([*companions, *parts]))) / parts[0]
     if not name.or_model:
         raise _NoHeadError(f"{name.repo} has no {name.heads[0]}-*.gguf.")
     if _is_importable(name, files):

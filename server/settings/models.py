@@ -20,6 +20,9 @@ class SourceSettings(Settings):
         "A draft model on Hugging Face. A repository's MTP head is taken if it has one.",
         flags=("--spec-draft-hf", "-hfd", "-hfrd", "--hf-repo-draft"),
     )
+    spec_draft_auto: bool = setting(
+        True, "With no draft model given, use a head or a small model where that pays. One is fetched only for -hf."
+    )
     hf_token: str | None = setting(
         None, "A Hugging Face token, for private and gated repositories.", flags=("-hft",), env="HF_TOKEN", secret=True
     )

@@ -19,6 +19,14 @@ class Guess:
     prior: float
 
 
+# Asked after each pass of a drafter's model, with a sequence's draft so far: whether one more pass is worth its time.
+GoesOn = Callable[[Sequence, list[Guess]], bool]
+
+
+def always(sequence: Sequence, guesses: list[Guess]) -> bool:
+    return True
+
+
 class Drafter:
     """Proposes what follows `sequence.tokens`. Text drafters rebuild their state from the tokens alone."""
 
@@ -30,7 +38,7 @@ class Drafter:
     def read(self, sequence: Sequence) -> None:
         """A chunk of the prompt was evaluated: a chance to spread long indexing over the steps."""
 
-    def propose_all(self, limits: Mapping[Sequence, int]) -> dict[Sequence, list[Guess]]:
+    def propose_all(self, limits: Mapping[Sequence, int], goes_on: GoesOn = always) -> dict[Sequence, list[Guess]]:
         """For each sequence, up to so many tokens. Its newest known token is not yet evaluated."""
         return {sequence: self.propose(sequence, limit) for sequence, limit in limits.items()}
 
@@ -49,15 +57,24 @@ class Drafter:
 
 
 class ModelDrafter(Drafter, ABC):
-    """A drafter with model memory, which the engine keeps in step with the target's.
-
-    Each position of a draft costs a pass, which all sequences share. So a limit should be no more than will be used.
-    """
+    """A drafter that runs a model. Each position of a draft costs a pass, which all sequences share."""
 
     # The longest draft that it makes.
     n_max: int
     # Whether one pass drafts all positions, so that a shorter draft saves nothing.
     drafts_blocks = False
+
+    def unread(self, sequence: Sequence) -> int:
+        """About how many rows it must evaluate before it can draft, if it lets itself fall far behind."""
+        return 0
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Follower(ModelDrafter):
+    """One that reads the target's hidden rows. The engine keeps its memory in step, and saves it with the target's."""
+
     # How many tokens the target must evaluate again before this drafter can go on from a trimmed position.
     overlap = 0
 
@@ -72,14 +89,13 @@ class ModelDrafter(Drafter, ABC):
     def in_step(self, seq: int, length: int) -> bool:
         """Whether its memory stands where the target's does."""
 
+    @abstractmethod
     def rejoin(self, sequence: Sequence) -> None:
         """It has lost its place. Stand where the target does, from the tokens alone."""
-        self.trim(sequence.id, 0)
-        self.trim(sequence.id, sequence.evaluated)
 
+    @abstractmethod
     def resumes(self, seq: int, length: int) -> bool:
         """Whether it can go on from `length` with no overlap."""
-        return True
 
     @abstractmethod
     def trim(self, seq: int, length: int) -> None:
@@ -91,6 +107,3 @@ class ModelDrafter(Drafter, ABC):
     @abstractmethod
     def load(self, seq: int, length: int, state: Blob, *, partial: bool) -> bool:
         """The target was put back to `length` tokens, from a checkpoint (`partial`) or a snapshot."""
-
-    @abstractmethod
-    def close(self) -> None: ...

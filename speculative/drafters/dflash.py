@@ -4,12 +4,11 @@ Its cache holds nothing but the target's features, each at its own position.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from itertools import islice, takewhile
 
-from speculative.drafters.base import Guess, ModelDrafter
+from speculative.drafters.base import GoesOn, Guess, ModelDrafter
 from speculative.drafters.materials import Materials, Trained
-from speculative.drafters.model_guess import DraftLimits, leader, unlikely_for_all
+from speculative.drafters.model_guess import DraftLimits, Leaders, unlikely_for_all
 from speculative.drafters.trained import TrainedDrafter
 from speculative.errors import LoadError
 from speculative.sequence import Sequence
@@ -36,13 +35,14 @@ class DFlashDrafter(TrainedDrafter):
         if (mask := context.mask_token) is None:
             raise LoadError(f"The draft model {trained.model.path.name} names no mask token. Convert it again.")
         self._masks = [mask] * (self._pass_rows - 1)
-        limits = replace(DraftLimits.of(settings), n_max=n_max, n_min=min(settings.spec_draft_n_min, n_max))
+        limits = DraftLimits(n_max, min(settings.spec_draft_n_min, n_max), settings.spec_draft_p_min)
         super().__init__(context, limits, context.feature_width)
 
-    def _draft(self, limits: Mapping[Sequence, int]) -> dict[Sequence, list[Guess]]:
+    def _draft(self, limits: Mapping[Sequence, int], goes_on: GoesOn) -> dict[Sequence, list[Guess]]:
         outputs = self._pass_rows if self._reads_logits else 0
         spans = [Span(each.id, each.evaluated, [each.tokens[each.evaluated], *self._masks], outputs) for each in limits]
-        results = self._context.draft(spans, None, unlikely_for_all(limits, self._traits.n_vocab))
+        unlikely = unlikely_for_all((each.tokens for each in limits), self._traits.n_vocab)
+        results = self._context.draft(spans, None, unlikely)
         drafts = {}
         for (sequence, limit), rows in zip(limits.items(), results, strict=True):
             guesses = (self._limits.graded(*choice) for choice in islice(self._choices(rows), limit))
@@ -51,7 +51,7 @@ class DFlashDrafter(TrainedDrafter):
 
     def _choices(self, rows: Rows) -> Iterator[tuple[int, float]]:
         """Each guessed token of a block, and the drafter's confidence in it."""
-        return (leader(rows, self._traits.n_vocab, row) for row in range(self._first_guess, self._pass_rows))
+        return (Leaders.of(rows, row).best() for row in range(self._first_guess, self._pass_rows))
 
 
 def make(materials: Materials) -> ModelDrafter | None:

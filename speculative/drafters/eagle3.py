@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from speculative.drafters.base import Guess, ModelDrafter
+from speculative.drafters.base import GoesOn, Guess, ModelDrafter
 from speculative.drafters.materials import Materials
 from speculative.drafters.model_guess import FEED_ROWS, DraftLimits, unlikely_for_all
 from speculative.drafters.trained import TrainedDrafter
@@ -25,12 +25,11 @@ class Eagle3Drafter(TrainedDrafter):
         super().__init__(context, limits, context.model.hidden_width)
         context.give_hidden_rows(outputs_only=True)
 
-    def _draft(self, limits: Mapping[Sequence, int]) -> dict[Sequence, list[Guess]]:
+    def _draft(self, limits: Mapping[Sequence, int], goes_on: GoesOn) -> dict[Sequence, list[Guess]]:
         drafts: dict[Sequence, list[Guess]] = {sequence: [] for sequence in limits}
-        n_vocab = self._traits.n_vocab
         carried = {each: self._places[each.id].rows for each in limits}
         inputs = {each: (each.tokens[each.evaluated], rows[-1]) for each, rows in carried.items() if rows}
-        unlikely = unlikely_for_all(inputs, n_vocab)
+        unlikely = unlikely_for_all((each.tokens for each in inputs), self._traits.n_vocab)
         while inputs:
             spans = [
                 Span(each.id, self._places[each.id].held + len(drafts[each]), [token], 1)
@@ -40,9 +39,9 @@ class Eagle3Drafter(TrainedDrafter):
             for sequence, rows in zip(list(inputs), results, strict=True):
                 assert rows.hidden is not None
                 del inputs[sequence]
-                if guess := self._limits.guess(rows, n_vocab):
+                if guess := self._limits.guess(rows):
                     drafts[sequence].append(guess)
-                    if len(drafts[sequence]) < limits[sequence]:
+                    if goes_on(sequence, drafts[sequence]) and len(drafts[sequence]) < limits[sequence]:
                         inputs[sequence] = (guess.token, rows.hidden[0].copy())
         return drafts
 

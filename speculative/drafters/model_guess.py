@@ -1,13 +1,12 @@
 """How a drafter with a model turns a logits row into a guess, by llama-server's rules."""
 
-import math
-from collections.abc import Iterable
+from bisect import bisect
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from speculative.drafters.base import Guess
-from speculative.sequence import Sequence
 from speculative.settings.speculation import SpeculationSettings
 from speculative.target import Rows
 
@@ -16,7 +15,7 @@ FEED_ROWS = 32
 
 # The leading tokens among which a drafter's confidence is taken.
 CANDIDATES = 10
-_CONFIDENCE_CLASSES = 5
+_CONFIDENCE_CLASSES = (0.25, 0.4, 0.6, 0.8, 0.95)
 _RECENT, _OUTLIERS = 128, 2
 # The end of a vocabulary, where many keep their special tokens.
 _SPECIAL = 1024
@@ -34,21 +33,34 @@ def unlikely_tokens(history: list[int], n_vocab: int) -> range:
     return range(start, end) if 2 * (end - start) > n_vocab else range(0)
 
 
-def unlikely_for_all(sequences: Iterable[Sequence], n_vocab: int) -> range:
-    return min((unlikely_tokens(sequence.tokens, n_vocab) for sequence in sequences), key=len, default=range(0))
+def unlikely_for_all(histories: Iterable[list[int]], n_vocab: int) -> range:
+    return min((unlikely_tokens(history, n_vocab) for history in histories), key=len, default=range(0))
 
 
-def leader(rows: Rows, n_vocab: int, row: int) -> tuple[int, float]:
-    """The likeliest of the first `n_vocab` tokens, and its probability among the leading ones."""
-    if rows.tokens is None:
-        logits = rows.logits[row, :n_vocab]
-    else:
-        logits = np.where(rows.tokens[row] < n_vocab, rows.logits[row], np.finfo(np.float32).min)
-    best = int(logits.argmax())
-    token = best if rows.tokens is None else min(int(rows.tokens[row, best]), n_vocab - 1)
-    # Tokens further behind add nothing to the sum.
-    leaders = np.sort(logits[logits >= logits[best] - 12])[-CANDIDATES:]
-    return token, 1 / max(float(np.exp(leaders - logits[best]).sum()), 1)
+@dataclass(frozen=True)
+class Leaders:
+    """A row's likeliest tokens, the best first, and their probabilities up to a factor."""
+
+    tokens: list[int]
+    weights: list[float]
+
+    @classmethod
+    def of(cls, rows: Rows, row: int = 0) -> "Leaders":
+        logits = rows.logits[row]
+        # Tokens further behind add nothing to a sum.
+        near = np.flatnonzero(logits > logits.max() - 12)
+        if len(near) > CANDIDATES:
+            near = near[logits[near] >= np.partition(logits[near], -CANDIDATES)[-CANDIDATES]]
+        near = near[np.argsort(-logits[near], kind="stable")[:CANDIDATES]]
+        tokens = near if rows.tokens is None else rows.tokens[row, near]
+        return cls(tokens.tolist(), np.exp(logits[near] - logits[near[:1]]).tolist())
+
+    def best(self, allowed: Callable[[int], bool] = lambda _: True) -> tuple[int, float]:
+        """The first that is allowed, and its probability among it and those behind it. That is zero if none is."""
+        for rank, token in enumerate(self.tokens):
+            if allowed(token):
+                return token, self.weights[rank] / sum(self.weights[rank:])
+        return 0, 0.0
 
 
 @dataclass(frozen=True)
@@ -63,15 +75,14 @@ class DraftLimits:
     def of(cls, settings: SpeculationSettings) -> "DraftLimits":
         return cls(settings.spec_draft_n_max, settings.spec_draft_n_min, settings.spec_draft_p_min)
 
-    def guess(self, rows: Rows, n_vocab: int, row: int = 0) -> Guess | None:
+    def guess(self, rows: Rows) -> Guess | None:
         """The likeliest token, classed by the drafter's own confidence in it."""
-        return self.graded(*leader(rows, n_vocab, row))
+        return self.graded(*Leaders.of(rows).best())
 
     def graded(self, token: int, confidence: float) -> Guess | None:
         if confidence < self.p_min:
             return None
-        grade = math.ceil(confidence * _CONFIDENCE_CLASSES)
-        return Guess(token, grade, prior=0.85 * grade / _CONFIDENCE_CLASSES)
+        return Guess(token, bisect(_CONFIDENCE_CLASSES, confidence), prior=0.1 + 0.8 * confidence)
 
     def complete(self, guesses: list[Guess]) -> list[Guess]:
         return guesses if len(guesses) >= self.n_min else []

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from speculative.drafters.base import Guess, ModelDrafter
+from speculative.drafters.base import Follower, GoesOn, Guess, ModelDrafter, always
 from speculative.drafters.materials import Materials
 from speculative.drafters.model_guess import FEED_ROWS, DraftLimits, unlikely_for_all
 from speculative.errors import EvaluationError, LoadError, MemoryFullError
@@ -33,7 +33,7 @@ def check_head(target: Model, head: Model) -> None:
 Entry = tuple[int, Hidden]
 
 
-class MtpDrafter(ModelDrafter):
+class MtpDrafter(Follower):
     name = "draft-mtp"
 
     def __init__(self, head: Context, limits: DraftLimits) -> None:
@@ -49,7 +49,7 @@ class MtpDrafter(ModelDrafter):
         # Entries that the head has yet to evaluate.
         self._waiting: list[list[Entry]] = [[] for _ in range(head.traits.n_seq)]
 
-    def propose_all(self, limits: Mapping[Sequence, int]) -> dict[Sequence, list[Guess]]:
+    def propose_all(self, limits: Mapping[Sequence, int], goes_on: GoesOn = always) -> dict[Sequence, list[Guess]]:
         drafts: dict[Sequence, list[Guess]] = {sequence: [] for sequence in limits}
         # What the next pass takes of each sequence that is still drafting.
         inputs = {
@@ -57,17 +57,17 @@ class MtpDrafter(ModelDrafter):
             for sequence in sorted(limits, key=lambda sequence: sequence.id)
             if (carried := self._carried[sequence.id]) is not None and limits[sequence]
         }
-        n_vocab = self._head.traits.n_vocab
-        unlikely = unlikely_for_all(inputs, n_vocab)
+        unlikely = unlikely_for_all((each.tokens for each in inputs), self._head.traits.n_vocab)
         with suppress(MemoryFullError):
             # Not within the first draft pass: beside rows that are no outputs, many heads give the wrong hidden row.
             self._feed(*(sequence.id for sequence in inputs))
             for ahead in range(self.n_max):
                 for sequence, rows in self._draft_pass(inputs, ahead, unlikely):
                     entries = inputs.pop(sequence)
-                    if guess := self._limits.guess(rows, n_vocab):
-                        drafts[sequence].append(guess)
-                    if guess and ahead + 1 < limits[sequence] and rows.hidden is not None:
+                    if not (guess := self._limits.guess(rows)):
+                        continue
+                    drafts[sequence].append(guess)
+                    if goes_on(sequence, drafts[sequence]) and ahead + 1 < limits[sequence] and rows.hidden is not None:
                         # Each head of a chain has its own layer of the cache, and so must see the whole draft.
                         inputs[sequence] = [*(entries if self._chain > 1 else ()), (guess.token, rows.hidden[0].copy())]
         for sequence in limits:

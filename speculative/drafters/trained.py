@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from speculative.drafters.base import Guess, ModelDrafter
+from speculative.drafters.base import Follower, GoesOn, Guess, always
 from speculative.drafters.model_guess import FEED_ROWS, DraftLimits
 from speculative.errors import EvaluationError, MemoryFullError
 from speculative.llama.trained import TrainedContext
@@ -31,7 +31,7 @@ class Place:
         return self.held + len(self.rows)
 
 
-class TrainedDrafter(ModelDrafter):
+class TrainedDrafter(Follower):
     """With an `overlap` of 1, an entry also holds the token after its row, so the last row always waits."""
 
     # The rows that one sequence takes in a draft's pass.
@@ -45,14 +45,15 @@ class TrainedDrafter(ModelDrafter):
         self._row_width = row_width
         self._places = [Place() for _ in range(context.traits.n_seq)]
 
-    def propose_all(self, limits: Mapping[Sequence, int]) -> dict[Sequence, list[Guess]]:
+    def propose_all(self, limits: Mapping[Sequence, int], goes_on: GoesOn = always) -> dict[Sequence, list[Guess]]:
         drafts: dict[Sequence, list[Guess]] = {}
         asked = sorted(filter(limits.__getitem__, limits), key=lambda sequence: sequence.id)
         most = self._traits.n_ubatch // self._pass_rows
         with suppress(MemoryFullError):
             self._feed(*(sequence.id for sequence in asked))
             for first in range(0, len(asked), most):
-                drafts |= self._draft({each: min(limits[each], self.n_max) for each in asked[first : first + most]})
+                together = {each: min(limits[each], self.n_max) for each in asked[first : first + most]}
+                drafts |= self._draft(together, goes_on)
         for sequence in asked:
             # Even the entries that will be accepted go: they were not made from the target's features.
             self._context.trim(sequence.id, self._places[sequence.id].held)
@@ -109,7 +110,7 @@ class TrainedDrafter(ModelDrafter):
         self._context.close()
 
     @abstractmethod
-    def _draft(self, limits: Mapping[Sequence, int]) -> dict[Sequence, list[Guess]]:
+    def _draft(self, limits: Mapping[Sequence, int], goes_on: GoesOn) -> dict[Sequence, list[Guess]]:
         """For sequences that have been fed, and that fit one pass together."""
 
     def _rows_of(self, seq: int, features: Hidden) -> Hidden:

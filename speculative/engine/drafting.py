@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import takewhile
 
-from speculative.drafters.base import Drafter, Guess, ModelDrafter
+from speculative.drafters.base import Drafter, Follower, GoesOn, Guess
 from speculative.engine.memory import Memory
 from speculative.engine.passes import Lane
 from speculative.engine.work import Totals, Work
@@ -82,7 +82,7 @@ class Drafting:
             return None
         following = self._memory.following(sequence)
         active = self._active[sequence.id]
-        drafters = tuple(each for each in active if each in following or not isinstance(each, ModelDrafter))
+        drafters = tuple(each for each in active if each in following or not isinstance(each, Follower))
         limit = min(work.max_rows, traits.n_ctx_seq - len(sequence.tokens), traits.n_outputs, traits.n_batch) - 1
         return Opening(sequence, limit, free_undo(traits), drafters) if drafters and limit > 0 else None
 
@@ -94,14 +94,16 @@ class Drafting:
             return {each.sequence: Draft(draft.source, draft.tokens[: each.limit]) for each, draft in chosen}
         return {}
 
-    def _propose(self, drafter: Drafter, limits: Mapping[Sequence, int]) -> dict[Sequence, list[Guess]]:
+    def _propose(
+        self, drafter: Drafter, limits: Mapping[Sequence, int], goes_on: GoesOn
+    ) -> dict[Sequence, list[Guess]]:
         asked = {sequence: limit for sequence, limit in limits.items() if drafter in self._active[sequence.id]}
         try:
-            proposals = drafter.propose_all(asked) if asked else {}
+            proposals = drafter.propose_all(asked, goes_on) if asked else {}
         except Exception as error:
             if len(asked) > 1:
                 # Only the sequence that is at fault should lose its drafter.
-                return {each: self._propose(drafter, {each: limit})[each] for each, limit in limits.items()}
+                return {each: self._propose(drafter, {each: limit}, goes_on)[each] for each, limit in limits.items()}
             self._fail(drafter, next(iter(asked)), error)
             proposals = {}
         return {each: self._usable(drafter, each, proposals.get(each, [])[:limit]) for each, limit in limits.items()}
@@ -133,8 +135,8 @@ class Drafting:
 
     def _fail(self, drafter: Drafter, sequence: Sequence, error: Exception) -> None:
         self._active[sequence.id] = [other for other in self._active[sequence.id] if other is not drafter]
-        # A model drafter that has kept its place goes on following the target, for the next request.
-        if not isinstance(drafter, ModelDrafter) or drafter in self._memory.following(sequence):
+        # A follower that has kept its place goes on following the target, for the next request.
+        if not isinstance(drafter, Follower) or drafter in self._memory.following(sequence):
             log.warning("%s is off for this request: %r", drafter.name, error)
             self._totals.drafter_faults[drafter.name] += 1
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from speculative.adapters import AdapterSet, adapter_set
 from speculative.decoder import Decoder, Scorer
-from speculative.drafters.base import ModelDrafter
+from speculative.drafters.base import Follower, ModelDrafter
 from speculative.engine.drafting import Drafting
 from speculative.engine.ledger import Ledger
 from speculative.engine.memory import Memory
@@ -86,7 +86,8 @@ class Engine:
         self._closed = False
         self._drafters = drafters
         self._model_drafters = [drafter for drafter in drafters if isinstance(drafter, ModelDrafter)]
-        self._memory = Memory(target, self._model_drafters, self.totals.drafter_faults)
+        followers = [drafter for drafter in drafters if isinstance(drafter, Follower)]
+        self._memory = Memory(target, followers, self.totals.drafter_faults)
         self._drafting = Drafting(drafters, policy, self._memory, self.traits, self.totals)
         self._stepper = Stepper(target, self._memory, self._drafting, self.totals, clock)
         self._sequences: dict[int, Sequence] = {}

@@ -8,11 +8,9 @@ from speculative.llama.params import rope_values
 from speculative.llama.runtime import llama_version
 
 
-def identity_of(
-    plan: Plan, model: ModelFiles, draft: ModelFiles | None, model_drafters: Iterable[str]
-) -> dict[str, str]:
+def identity_of(plan: Plan, model: ModelFiles, draft: ModelFiles | None, followers: Iterable[str]) -> dict[str, str]:
     """Sizes that fitting may change between starts are left out: a state loads into any context with room."""
-    sizes, names = plan.sizes, ",".join(model_drafters)
+    sizes, names = plan.sizes, ",".join(followers)
     identity = {
         "model": model.file_digest,
         "model tensors": model.tensor_digest,
@@ -26,7 +24,7 @@ def identity_of(
     if overrides := plan.settings.metadata_overrides:
         identity["metadata overrides"] = repr(sorted(overrides.items()))
     if names:
-        identity["draft KV cache types"] = f"{plan.draft_sizes.type_k},{plan.draft_sizes.type_v}"
-        if draft:
+        identity["draft KV cache types"] = f"{plan.follower_sizes.type_k},{plan.follower_sizes.type_v}"
+        if draft and not plan.has_small_drafter:
             identity |= {"draft model": draft.file_digest, "draft model tensors": draft.tensor_digest}
     return identity

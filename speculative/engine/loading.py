@@ -5,12 +5,12 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from speculative.drafters.base import Drafter, ModelDrafter
+from speculative.drafters.base import Drafter, Follower, ModelDrafter
 from speculative.drafters.materials import Materials, Models, Trained, make_drafters
 from speculative.drafters.model_guess import CANDIDATES
 from speculative.engine.identity import identity_of
@@ -47,6 +47,10 @@ Built = TypeVar("Built")
 _OUT_OF_MEMORY = re.compile(r"(failed|unable) to (allocate|reserve)|out ?of ?(device)?memory|bad_alloc", re.IGNORECASE)
 
 
+class _DraftModelError(LoadError):
+    pass
+
+
 def plan_load(settings: EngineSettings) -> Plan:
     """Reads the models' headers and the devices' free memory, and loads nothing."""
     shape = read_shape(model_path(settings), settings.metadata_overrides)
@@ -71,11 +75,15 @@ def load_engine(settings: EngineSettings, assemble: Callable[[Parts], Built]) ->
             try:
                 return _build(plan, assemble)
             except (LoadError, EvaluationError) as error:
-                if not any(map(_OUT_OF_MEMORY.search, errors)):
+                dispensable = isinstance(error, _DraftModelError) and plan.draft and settings.spec_draft_optional
+                if not dispensable and not any(map(_OUT_OF_MEMORY.search, errors)):
                     raise LoadError(str(error)) from None
                 # Only the text is kept: the exception's frames hold the model, whose memory the next plan needs.
                 cause = str(error)
         gc.collect()
+        if dispensable:
+            log.warning("Going on without the draft model. %s", cause)
+            return load_engine(settings.model_copy(update={"spec_draft_model": None}), assemble)
         log.warning("This plan ran out of memory. %s", cause)
     raise LoadError(f"Out of memory, and no smaller plan is left: lower -c, -np, -ub or -ngl. {cause}")
 
@@ -98,7 +106,8 @@ def _build(plan: Plan, assemble: Callable[[Parts], Built]) -> Built:
     vocabulary.check(sampling.logit_bias)
     draft, head = None, model if plan.target.runs_head else None
     if plan.draft and settings.spec_draft_model:
-        second = Model(settings.spec_draft_model, model_params(plan, plan.draft), plan.kernels)
+        with _blaming_the_draft_model():
+            second = Model(settings.spec_draft_model, model_params(plan, plan.draft), plan.kernels)
         draft, head = (None, second) if plan.draft.runs_head else (second, head)
 
     check_weights = watch([files, draft_files] if draft_files else [files], settings)
@@ -107,18 +116,20 @@ def _build(plan: Plan, assemble: Callable[[Parts], Built]) -> Built:
 
     with ExitStack() as on_failure:
 
-        def make_context(of: Model, head_of: Context | None, *, draft: bool = True) -> Context:
-            params, pipelined = context_params(plan, draft=draft), plan.pipelined and not draft
-            context = Context(of, params, head_of=head_of, threads=threads, pipelined=pipelined)
+        def make_context(of: Model, head_of: Context | None) -> Context:
+            part = plan.draft if plan.draft and of is not model else plan.target
+            context = Context(of, context_params(plan, draft=part), head_of=head_of, threads=threads)
             on_failure.callback(context.close)
-            if draft and (plan.target if of is model else plan.draft or plan.target).placement.n_gpu_layers:
+            if part.placement.n_gpu_layers:
                 context.pick_on_device(CANDIDATES)
             return context
 
-        target = make_context(model, None, draft=False)
+        target = Context(model, context_params(plan), threads=threads, pipelined=plan.pipelined)
+        on_failure.callback(target.close)
         trained = _trained(plan, draft, target, threads, on_failure) if draft else None
         models = Models(target, make_context, None if trained else draft, head, trained)
-        drafters = make_drafters(Materials(settings, vocabulary, models))
+        with _blaming_the_draft_model():
+            drafters = make_drafters(Materials(settings, vocabulary, models))
         with_models = [drafter for drafter in drafters if isinstance(drafter, ModelDrafter)]
         _warn_of_cut_drafts(settings, target.traits)
         _warm_up(target, with_models)
@@ -133,7 +144,9 @@ def _build(plan: Plan, assemble: Callable[[Parts], Built]) -> Built:
             drafters,
             sampling=sampling,
             adapters=adapters,
-            identity=identity_of(plan, files, draft_files, (drafter.name for drafter in with_models)),
+            identity=identity_of(
+                plan, files, draft_files, (each.name for each in drafters if isinstance(each, Follower))
+            ),
             check_weights=check_weights,
             on_close=vocabulary.let_go,
             description=_describe(plan, drafters),
@@ -144,13 +157,21 @@ def _build(plan: Plan, assemble: Callable[[Parts], Built]) -> Built:
     return engine
 
 
+@contextmanager
+def _blaming_the_draft_model() -> Iterator[None]:
+    try:
+        yield
+    except LoadError as error:
+        raise _DraftModelError(str(error)) from None
+
+
 def _trained(plan: Plan, model: Model, target: Context, threads: ThreadPools, on_failure: ExitStack) -> Trained | None:
     part = plan.draft
     if not part or not (kind := trained_kind(part.shape)):
         return None
 
     def make_context(outputs: int) -> TrainedContext:
-        params = context_params(plan, draft=True)
+        params = context_params(plan, draft=part)
         params.n_outputs_max_per_seq = max(1, outputs)
         context = TrainedContext(model, params, target, threads)
         on_failure.callback(context.close)
@@ -166,7 +187,7 @@ def _describe(plan: Plan, drafters: list[Drafter]) -> dict[str, Any]:
     description = describe_plan(plan)
     description["model"] |= {**model_values(plan, plan.target), "numa": plan.settings.numa}
     description["context"] = context_values(plan)
-    description["draft_context"] = context_values(plan, draft=True) if plan.draft or plan.target.runs_head else None
+    description["draft_context"] = context_values(plan, draft=plan.draft or plan.target) if plan.model_drafts else None
     description["environment"] = {name: value for name, value in os.environ.items() if name.startswith("GGML_")}
     description["speculation"] = {
         "drafters": [drafter.name for drafter in drafters],
@@ -192,7 +213,10 @@ def _warm_up(target: Context, drafters: list[ModelDrafter]) -> None:
         sequence = Sequence(0, [0] * (length + 1), evaluated=length)
         (rows,) = target.evaluate([Span(0, 0, [0] * length, 1)])
         for drafter in drafters:
-            drafter.follow(sequence, 0, rows.hidden)
+            if isinstance(drafter, Follower):
+                drafter.follow(sequence, 0, rows.hidden)
             drafter.propose_all({sequence: drafter.n_max})
-            drafter.trim(0, 0)
+            drafter.end(sequence)
+            if isinstance(drafter, Follower):
+                drafter.trim(0, 0)
         target.trim(0, 0)

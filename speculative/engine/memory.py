@@ -1,11 +1,11 @@
-"""The target's memory and the model drafters' as one: nothing here moves one without the others."""
+"""The target's memory and its followers' as one: nothing here moves one without the others."""
 
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from speculative.drafters.base import ModelDrafter
+from speculative.drafters.base import Follower
 from speculative.engine.ledger import Ledger, Shares, after_fork, after_trim
 from speculative.rollback import can_trim, window_holds
 from speculative.sequence import Blob, Checkpoint, Sequence, Snapshot
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 class Memory:
     """Every method leaves `sequence.evaluated` at what memory really holds, which may be less than was asked."""
 
-    def __init__(self, target: Target, drafters: list[ModelDrafter], faults: Counter[str]) -> None:
+    def __init__(self, target: Target, drafters: list[Follower], faults: Counter[str]) -> None:
         self._target = target
         self._traits = target.traits
         self._drafters = drafters
@@ -34,7 +34,7 @@ class Memory:
         known = {each.id: len(each.tokens) for each in sequences}
         return Ledger(self._traits, self._forks_share, held, known, self._shares)
 
-    def following(self, sequence: Sequence) -> list[ModelDrafter]:
+    def following(self, sequence: Sequence) -> list[Follower]:
         """The drafters that stand where the target does."""
         for drafter in self._following[sequence.id]:
             with self._contained(drafter, sequence):
@@ -185,12 +185,12 @@ class Memory:
                 elif not drafter.load(sequence.id, sequence.evaluated, states[drafter.name], partial=partial):
                     self._drop(drafter, sequence, "it refused its saved state")
 
-    def _drop(self, drafter: ModelDrafter, sequence: Sequence, reason: object) -> None:
+    def _drop(self, drafter: Follower, sequence: Sequence, reason: object) -> None:
         log.warning("%s is off for the request in sequence %d: %s", drafter.name, sequence.id, reason)
         self._faults[drafter.name] += 1
         self._leave_behind(drafter, sequence)
 
-    def _leave_behind(self, drafter: ModelDrafter, sequence: Sequence) -> None:
+    def _leave_behind(self, drafter: Follower, sequence: Sequence) -> None:
         # A new list, since callers are looping over the old one.
         self._following[sequence.id] = [other for other in self._following[sequence.id] if other is not drafter]
         # Its fault has been counted, and `rejoin` starts it afresh.
@@ -206,7 +206,7 @@ class Memory:
             raise
 
     @contextmanager
-    def _contained(self, drafter: ModelDrafter, sequence: Sequence) -> Iterator[None]:
+    def _contained(self, drafter: Follower, sequence: Sequence) -> Iterator[None]:
         try:
             yield
         except Exception as error:

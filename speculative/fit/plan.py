@@ -26,6 +26,8 @@ _AUTO_SLOTS = 4
 _MOST_OUTPUTS = 256
 # For a file that names no context, and a ceiling on what rope scaling can make of one.
 _UNKNOWN_DEFAULT, _LONGEST_DEFAULT = 4096, 1 << 24
+# A small model guesses nearly as well from the last 256 tokens as from all. On a CPU, more would slow its passes.
+_WINDOW_ON_CPU, _WINDOW_ON_DEVICE = 512, 2048
 
 
 @dataclass(frozen=True)
@@ -70,19 +72,39 @@ class Plan:
         return default[0], batch if batch > 0 else default[1]
 
     @property
-    def draft_sizes(self) -> Sizes:
-        """A drafter follows the target's sequences, and asks for one row of logits at a time."""
+    def has_small_drafter(self) -> bool:
+        """Whether the draft model writes text by itself, and reads nothing of the target."""
+        return self.draft is not None and not self.draft.runs_head and not trained_kind(self.draft.shape)
+
+    @property
+    def follower_sizes(self) -> Sizes:
+        """A head or a trained drafter follows the target's sequences, and asks for one row of logits at a time."""
         own = replace(self.sizes, n_rs_seq=0, device_checkpoints=False, n_outputs=self.sizes.n_seq)
-        if self.draft and self.draft.shape.is_assistant:
+        part = self.draft if self.draft and not self.has_small_drafter else self.target
+        if part.shape.is_assistant:
             return own
-        if self.draft and trained_kind(self.draft.shape):
-            own = trained_sizes(own)
-        part, settings = self.draft or self.target, self.settings
-        fast_bf16 = _fast_bf16(self.machine, part.placement, own.flash_attn)
+        return self._with_draft_cache(trained_sizes(own) if trained_kind(part.shape) else own, part)
+
+    @property
+    def draft_sizes(self) -> Sizes:
+        """Of the draft model's context. A small model has a window for each sequence, in one cache."""
+        if not (self.draft and self.has_small_drafter):
+            return self.follower_sizes
+        sizes, usual = self.follower_sizes, _WINDOW_ON_DEVICE if self.draft.placement.n_gpu_layers else _WINDOW_ON_CPU
+        window = min(self.settings.spec_draft_window or usual, sizes.n_ctx_seq, self.draft.shape.n_ctx_train or usual)
+        cells = whole_blocks(window * sizes.n_seq)
+        rows = min(sizes.n_ubatch, cells)
+        own = replace(
+            sizes, n_ctx_seq=cells, unified=True, swa_full=True, n_batch=max(rows, sizes.n_seq), n_ubatch=rows
+        )
+        return self._with_draft_cache(own, self.draft)
+
+    def _with_draft_cache(self, sizes: Sizes, part: Part) -> Sizes:
+        settings, fast_bf16 = self.settings, _fast_bf16(self.machine, part.placement, sizes.flash_attn)
         keys, values = choose_cache_types(
             settings.spec_draft_type_k, settings.spec_draft_type_v, part.shape, fast_bf16=fast_bf16
         )
-        return replace(own, type_k=keys, type_v=values)
+        return replace(sizes, type_k=keys, type_v=values)
 
     @property
     def devices(self) -> tuple[Device, ...]:
@@ -101,7 +123,7 @@ class Plan:
         target, draft = self.target, self.draft
         drafters = []
         if target.runs_head:
-            drafters.append(context_usage(target.shape, target.placement, self.draft_sizes, head=True))
+            drafters.append(context_usage(target.shape, target.placement, self.follower_sizes, head=True))
         if draft:
             drafters.append(weight_usage(draft.shape, draft.placement, with_head=draft.runs_head))
             drafters.append(context_usage(draft.shape, draft.placement, self.draft_sizes, head=draft.runs_head))

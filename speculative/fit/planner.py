@@ -8,7 +8,7 @@ from typing import Any
 from speculative.errors import LoadError
 from speculative.fit.embedding import asked_embedder_plan, pass_sizes
 from speculative.fit.machine import HOST, MIB, Machine
-from speculative.fit.placement import expert_layers
+from speculative.fit.placement import Placement, expert_layers
 from speculative.fit.plan import Plan, asked_plan
 from speculative.fit.projector import projector_part
 from speculative.fit.shape import Header, Shape
@@ -76,6 +76,8 @@ def crowded_devices(plan: Plan, *, margins: bool = True) -> list[str]:
 def _fit(asked: Plan) -> Plan:
     if asked.settings.fit == "off" or _fits(asked):
         return asked
+    if lighter := _with_less_of_an_optional_drafter(asked):
+        return replace(_fit(lighter), asked=asked)
     most = asked.sizes.n_ctx_seq
     # What only speculation needs and nobody asked for gives way before the context gets too short for an agent.
     spared = _drop_head(_drop_device_checkpoints(_shorten_context(asked, _AGENT_CONTEXT)))
@@ -91,12 +93,31 @@ def _fit(asked: Plan) -> Plan:
     return replace(_longest_context(plan, most), asked=asked).with_kernels()
 
 
+def _with_less_of_an_optional_drafter(asked: Plan) -> Plan | None:
+    """It never takes a card's room from an agent's context or the weights. A small one still pays on the CPU."""
+    draft = asked.draft
+    if not draft or not asked.settings.spec_draft_optional:
+        return None
+    if draft.placement.devices:
+        if not crowded_devices(_drop_device_checkpoints(_shorten_context(asked, _AGENT_CONTEXT))):
+            return None
+        if asked.has_small_drafter:
+            return replace(asked, draft=replace(draft, placement=Placement((), (), 0)))
+    elif _fits_host(_shorten_context(asked, 0)):
+        return None
+    return replace(asked, draft=None).with_rollback().with_kernels()
+
+
 def _fits(plan: Plan) -> bool:
+    return _fits_host(plan) and not crowded_devices(plan)
+
+
+def _fits_host(plan: Plan) -> bool:
     host = plan.usage[HOST]
     free = plan.machine.free - sum(plan.usage[device.name].total for device in plan.devices if device.shares_ram)
     room = min(_HOST_SHARE * (free - host.weights), plan.ceilings.get(HOST, plan.machine.free))
     # Weights can be paged in from their file, so they are no reason to cut a context that is wholly on devices.
-    return (not host.kv + host.recurrent or host.beside_weights <= room) and not crowded_devices(plan)
+    return not host.kv + host.recurrent or host.beside_weights <= room
 
 
 def _largest(values: range, variant: Callable[[int], Plan]) -> Plan:

@@ -55,7 +55,8 @@ def cuts(plan: Plan) -> list[str]:
         f"moved {layers} of {before.n_gpu_layers} layers to the CPU": layers,
         "left out the model's MTP head": plan.target.runs_head != asked.target.runs_head,
         "kept rollback checkpoints in RAM": plan.sizes.device_checkpoints != asked.sizes.device_checkpoints,
-        "moved the draft model to the CPU": plan.draft != asked.draft,
+        "moved the draft model to the CPU": plan.draft and plan.draft != asked.draft,
+        "left out the draft model": asked.draft and not plan.draft,
     }
     return [words for words, happened in changes.items() if happened]
 
@@ -123,7 +124,7 @@ def plan_warnings(plan: Plan) -> list[str]:
         warnings.append(f"LLAMA_N_RS_SEQ={settings.n_rs_seq} is ignored: {shape.architecture} {why}.")
     if shape.has_head and not shape.can_run_head and settings.wants("draft-mtp") is not False:
         warnings.append(f"The model's MTP head is left out: llama.cpp cannot run one of {shape.architecture}.")
-    if settings.spec_draft_model and not plan.draft:
+    if settings.spec_draft_model and not (plan.asked or plan).draft:
         warnings.append(f"{settings.spec_draft_model.name} is not loaded: --spec-type names no drafter that uses it.")
     if 0 < (trained := trained_context(settings, shape)) < min(plan.sizes.n_ctx_seq, settings.ctx_size or 0):
         warnings.append(f"The model was trained for {trained} tokens of context. Its answers get worse beyond that.")

@@ -81,6 +81,7 @@ class Shape:
     # Of a trained drafter: the target's layers whose inputs it reads, and their width.
     target_layers: tuple[int, ...] = ()
     target_width: int = 0
+    n_experts: int = 0
 
     @property
     def n_trunk(self) -> int:
@@ -90,6 +91,14 @@ class Shape:
     def state_bytes(self) -> int:
         """One sequence's recurrent state. Each snapshot takes as much again."""
         return sum(layer.state for layer in self.layers)
+
+    @property
+    def bytes_per_token(self) -> int:
+        """The weights that a pass of one row reads, which say how long it takes."""
+        share = min(1, self.n_experts_used / self.n_experts) if self.n_experts else 1
+        output = "output.weight" if "output.weight" in self.tensors else "token_embd.weight"
+        read = (name for name, layer in self.tensor_layers.items() if layer is not None or name == output)
+        return int(sum(self.tensors[name] * (share if "_exps" in name else 1) for name in read))
 
     @property
     def keeps_memory(self) -> bool:
@@ -179,6 +188,7 @@ def shape_of(header: Header) -> Shape:
         n_embd=keys("embedding_length"),
         n_ff=max(keys("feed_forward_length"), n_experts_used * expert_width),
         n_experts_used=n_experts_used,
+        n_experts=keys("expert_count"),
         n_swa=keys("attention.sliding_window"),
         mostly_quantised=2 * header.quantised_bytes > sum(header.tensors.values()),
         tensor_types=header.types,

@@ -45,9 +45,11 @@ def model_values(plan: Plan, part: Part) -> dict[str, Any]:
     }
 
 
-def context_values(plan: Plan, *, draft: bool = False) -> dict[str, Any]:
-    settings = plan.settings
-    sizes, threads = (plan.draft_sizes, plan.draft_threads) if draft else (plan.sizes, plan.threads)
+def context_values(plan: Plan, *, draft: Part | None = None) -> dict[str, Any]:
+    """Of the target's context, or of the one in which a part drafts."""
+    settings, small = plan.settings, plan.has_small_drafter and draft is plan.draft
+    sizes = plan.draft_sizes if small else plan.follower_sizes if draft else plan.sizes
+    threads = plan.draft_threads if draft else plan.threads
     values: dict[str, Any] = {
         "n_ctx": sizes.n_ctx,
         "n_seq_max": sizes.n_seq,
@@ -64,7 +66,8 @@ def context_values(plan: Plan, *, draft: bool = False) -> dict[str, Any]:
         "swa_full": sizes.swa_full,
         "offload_kqv": sizes.kv_offload,
         "op_offload": sizes.op_offload,
-        **rope_values(plan),
+        # They stretch the target's context, and are not for a model of another family.
+        **({} if small else rope_values(plan)),
     }
     if not draft and plan.target.placement.devices and expert_layers(plan.target.shape):
         values["moe_cache_size"] = settings.moe_cache_mib * MIB
@@ -115,7 +118,7 @@ def _metadata_entry(key: str, value: int | float | bool | str) -> llama_cpp.llam
     return entry
 
 
-def context_params(plan: Plan, *, draft: bool = False) -> llama_cpp.llama_context_params:
+def context_params(plan: Plan, *, draft: Part | None = None) -> llama_cpp.llama_context_params:
     params: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
     _filled(params, context_values(plan, draft=draft))
     return params

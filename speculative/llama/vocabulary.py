@@ -17,6 +17,7 @@ _SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_USER_
 _TOKENS = ctypes.POINTER(llama_cpp.llama_token)
 # The most that tokenising takes for each byte of text. One endless word takes 230, and prose a third of that.
 _BYTES_PER_BYTE = 256
+_TEMPLATE_BYTES = 4096
 _INFILL_MARKERS = ("pre", "suf", "mid", "rep", "sep")
 
 
@@ -78,6 +79,15 @@ class Vocabulary:
     @property
     def chat_template(self) -> str | None:
         return self.metadata.get("tokenizer.chat_template")
+
+    def around_a_question(self) -> tuple[str, str] | None:
+        """What its template puts before a user's message, and between that and the reply, if llama.cpp knows it."""
+        question = "\x01"
+        messages: Any = ctypes.pointer(llama_cpp.llama_chat_message(b"user", question.encode()))
+        text: Any = ctypes.create_string_buffer(_TEMPLATE_BYTES)
+        size = llama_cpp.llama_chat_apply_template(_utf8(self.chat_template or "?"), messages, 1, True, text, len(text))
+        before, found, after = text.raw[: max(0, size)].decode(errors="replace").partition(question)
+        return (before, after) if found else None
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:

@@ -1,8 +1,8 @@
 """Whether a drafter is worth its own time, and for one with a model, how far to let it go."""
 
 import math
-from collections import deque
-from dataclasses import replace
+from collections import defaultdict, deque
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,6 +15,10 @@ _TRIAL_ROUNDS = 32
 _RECENT = 0.03
 # Of a model drafter's record, in tokens: the share that is forgotten in a step, and what is never forgotten.
 _FADE, _LEAST_EVIDENCE = 0.005, 4.0
+# A request's own record fades faster. The record of all requests counts in it as so many tokens.
+_OWN_FADE, _COMMON_EVIDENCE = 0.02, 8.0
+# Fewer rows than this ride along in a drafter's first pass.
+_BACKLOG = 12
 
 
 class Account:
@@ -58,40 +62,86 @@ class TextAccount(Account):
         self._saving += _RECENT * (saving - self._saving)
 
 
-class ModelAccount(Account):
-    """Each position costs a pass of the drafter's model, so the length is chosen before it is asked.
+@dataclass
+class _Record:
+    """How a drafter has done in one request."""
 
-    Its timings are one sequence's share of such a pass.
+    right: float = 0.0
+    tried: float = 0.0
+    # Seconds that it has saved, or would have had it been asked, less those that its backlogs took.
+    credit: float = 0.0
+
+
+class ModelAccount(Account):
+    """Each position costs a pass of the drafter's model. Its timings are one sequence's share of such passes.
+
+    Its own `seconds` are for a draft's first guess, before which the drafter also reads the newest tokens.
     """
 
     def __init__(self, n_min: int, drafts_blocks: bool) -> None:
         super().__init__()
         # It drops shorter drafts.
-        self._shortest = max(1, n_min)
+        self.shortest = max(1, n_min)
         self._drafts_blocks = drafts_blocks
+        self._further_guess, self._backlog_row = Account(), Account()
         self._right, self._tried = 3.2, 4.0
+        self._records: defaultdict[int, _Record] = defaultdict(_Record)
 
-    def passes(self, length: int) -> int:
-        return 1 if self._drafts_blocks else length
+    @property
+    def further(self) -> float:
+        """Seconds for each guess after the first."""
+        return 0.0 if self._drafts_blocks else min(self._further_guess.seconds, self.seconds)
 
-    def offer(self, most: int, costs: PassCosts) -> tuple[int, float]:
-        """How many tokens it is best asked for, and the seconds that a token then costs, its own included."""
+    def rate(self, request: int) -> float:
+        """The chance of a guess that has not been made yet."""
+        own = self._records[request]
+        return (own.right + _COMMON_EVIDENCE * self._right / self._tried) / (own.tried + _COMMON_EVIDENCE)
+
+    def offer(self, request: int, most: int, costs: PassCosts) -> tuple[int, float]:
+        """The best length if it could not stop early, and the seconds that a token then costs, its own included."""
         # Evidence fades with every step, so for a drafter that is seldom asked, a few retries say all.
         if self._tried > _LEAST_EVIDENCE:
             self._right, self._tried = (1 - _FADE) * self._right, (1 - _FADE) * self._tried
-        if most < self._shortest:
+        own = self._records[request]
+        own.right, own.tried = (1 - _OWN_FADE) * own.right, (1 - _OWN_FADE) * own.tried
+        if most < self.shortest:
             return 0, math.inf
         costs = replace(costs, passes=costs.passes[: most + 1])
-        typical = renewed_gain([self._right / self._tried] * most, costs)
-        own = self.seconds * (1 if self._drafts_blocks else np.arange(most + 1))
-        per_token = typical.token_cost(costs) + own / typical.tokens
-        best = self._shortest + int(per_token[self._shortest :].argmin())
+        typical = renewed_gain([self.rate(request)] * most, costs)
+        per_token = typical.token_cost(costs) + (self.seconds + self.further * np.arange(-1, most)) / typical.tokens
+        best = self.shortest + int(per_token[self.shortest :].argmin())
         return most if self._drafts_blocks else best, float(per_token[best])
 
-    def retry_length(self, costs: PassCosts) -> int:
-        """For when it does not pay. A retry is scored without being sent, so it costs only the drafter's time."""
-        return self._shortest if self._retry(self.seconds * self.passes(self._shortest), costs.passes[0]) else 0
+    def affords(self, request: int, saving: float, unread: int) -> bool:
+        """A backlog is read once the drafts that were missed would have paid for it. A short reply never pays."""
+        own, price = self._records[request], self._backlog_seconds(unread)
+        own.credit += saving
+        if own.credit < price:
+            return False
+        own.credit -= price
+        return True
 
-    def scored(self, right: int, fell_short: bool) -> None:
-        self._right += right
-        self._tried += right + fell_short
+    def retry_length(self, costs: PassCosts, unread: int) -> int:
+        """For when it does not pay. A retry is scored without being sent, so it costs only the drafter's time."""
+        seconds = self.seconds + self.further * (self.shortest - 1) + self._backlog_seconds(unread)
+        return self.shortest if self._retry(seconds, costs.passes[0]) else 0
+
+    def drafted(self, first: float, rest: float, guesses: int, unread: float) -> None:
+        """The seconds until a draft's first guess, for which it read so many rows, and those for the other guesses."""
+        if unread < _BACKLOG:
+            self.timed(first)
+        else:
+            self._backlog_row.timed(max(0.0, first - self.seconds) / unread)
+        if guesses > 1:
+            self._further_guess.timed(rest / (guesses - 1))
+
+    def scored(self, request: int, right: int, fell_short: bool) -> None:
+        own = self._records[request]
+        self._right, self._tried = self._right + right, self._tried + right + fell_short
+        own.right, own.tried = own.right + right, own.tried + right + fell_short
+
+    def forget(self, request: int) -> None:
+        self._records.pop(request, None)
+
+    def _backlog_seconds(self, unread: int) -> float:
+        return unread * self._backlog_row.seconds if unread >= _BACKLOG else 0.0

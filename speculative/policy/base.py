@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
-from speculative.drafters.base import Drafter, Guess
+from speculative.drafters.base import Drafter, GoesOn, Guess
 from speculative.sequence import Sequence
 
 Clock = Callable[[], float]
@@ -33,7 +33,7 @@ class Round:
     # Rows of prompts, replays and sequences with drafts off, which run in this step anyway.
     other_rows: int
     # Asks a drafter, and contains its failure: use it in place of `drafter.propose_all`.
-    propose: Callable[[Drafter, Mapping[Sequence, int]], dict[Sequence, list[Guess]]]
+    propose: Callable[[Drafter, Mapping[Sequence, int], GoesOn], dict[Sequence, list[Guess]]]
     # The rows of each replay among the other rows.
     replays: tuple[int, ...]
 

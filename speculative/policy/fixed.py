@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from speculative.drafters.base import always
 from speculative.policy.base import Copy, Draft, PassShape, Round
 from speculative.sequence import Sequence
 
@@ -16,7 +17,7 @@ class FixedPolicy:
         for drafter in round.drafters:
             wanting = (each for each in round.openings if drafter in each.drafters and each.sequence not in chosen)
             limits = {each.sequence: min(each.limit, spare) for each in wanting if spare}
-            for sequence, guesses in round.propose(drafter, limits).items():
+            for sequence, guesses in round.propose(drafter, limits, always).items():
                 if tokens := tuple(guess.token for guess in guesses[:spare]):
                     chosen[sequence] = Draft(drafter.name, tokens)
                     spare -= len(tokens)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from speculative.drafters.base import Drafter, Guess, ModelDrafter
+from speculative.drafters.base import Drafter, Guess, ModelDrafter, always
 from speculative.policy.acceptance import Acceptance
 from speculative.policy.accounts import Account, ModelAccount, TextAccount
 from speculative.policy.base import Clock, Copy, Draft, Opening, PassShape, Round
@@ -13,7 +13,7 @@ from speculative.policy.calibration import time_passes
 from speculative.policy.prices import PriceCurve, Seconds
 from speculative.policy.resizing import Resizing
 from speculative.policy.sharing import Layout, Step, layout_of
-from speculative.policy.worth import ExpectedGain, PassCosts, expected_gain, renewed_gain
+from speculative.policy.worth import ExpectedGain, PassCosts, expected_gain, renewed_gain, worth_another_guess
 from speculative.prefix import common_prefix
 from speculative.sequence import Sequence
 from speculative.target import Traits
@@ -110,11 +110,13 @@ class PricedPolicy:
             source = proposal.drafter.name
             right = self._acceptance.score(sequence.id, source, proposal.guesses, tokens)
             if account := self._model_accounts.get(source):
-                account.scored(right, fell_short=right < min(proposal.asked, len(tokens)))
+                account.scored(sequence.id, right, fell_short=right < min(proposal.asked, len(tokens)))
 
     def forget(self, sequence: Sequence) -> None:
         self._unscored.pop(sequence.id, None)
         self._acceptance.forget(sequence.id)
+        for account in self._model_accounts.values():
+            account.forget(sequence.id)
 
     def prices(self) -> Mapping[int, float]:
         seconds = self._curve.expected(depth=self._depth)
@@ -148,7 +150,7 @@ class PricedPolicy:
             passes = self._shares[drafting][: opening.limit + 1]
             costs = PassCosts(passes, opening.free_undo, save, load, alone=self._shares[1])
             offers: dict[Drafter, tuple[int, float]] = {
-                drafter: self._account(drafter).offer(min(len(passes) - 1, drafter.n_max), costs)
+                drafter: self._account(drafter).offer(opening.sequence.id, min(len(passes) - 1, drafter.n_max), costs)
                 for drafter in opening.drafters
                 if isinstance(drafter, ModelDrafter)
             }
@@ -174,30 +176,54 @@ class PricedPolicy:
         for ask in asks:
             if account.should_run(ask.costs):
                 sequence, limit, started = ask.opening.sequence, len(ask.costs.passes) - 1, self._clock()
-                if guesses := round.propose(drafter, {sequence: limit})[sequence]:
+                if guesses := round.propose(drafter, {sequence: limit}, always)[sequence]:
                     self._appraise(ask, drafter, limit, guesses)
                 account.timed(self._clock() - started)
                 account.offered(ask.proposals[-1].saving if guesses else 0.0)
 
     def _ask_model(self, round: Round, drafter: ModelDrafter, asks: list[_Ask]) -> None:
-        account, limits = self._account(drafter), {}
-        for ask in asks:
-            length, seconds = ask.offers[drafter]
-            in_hand = (float(each.gain.token_cost(ask.costs).min()) for each in ask.proposals)
-            if length and seconds >= min(in_hand, default=ask.costs.passes[0]):
-                length = account.retry_length(ask.costs)
-            if length:
-                limits[ask.opening.sequence] = length
+        account, by_sequence = self._account(drafter), {ask.opening.sequence: ask for ask in asks}
+        limits = {each: limit for each, ask in by_sequence.items() if (limit := self._limit(drafter, ask))}
         if not limits:
             return
-        started = self._clock()
-        drafts = round.propose(drafter, limits)
-        # One that stopped early also made the token that it left out.
-        made = max(min(limits[each], max(len(drafts[each]) + 1, self._model_n_min)) for each in limits)
-        account.timed((self._clock() - started) / account.passes(made) / len(limits))
-        for ask in asks:
-            if (sequence := ask.opening.sequence) in limits:
-                self._appraise(ask, drafter, limits[sequence], drafts[sequence])
+        unread, started, first_guess = sum(map(drafter.unread, limits)), self._clock(), None
+
+        def goes_on(sequence: Sequence, guesses: list[Guess]) -> bool:
+            nonlocal first_guess
+            if guesses and first_guess is None:
+                first_guess = self._clock()
+            if len(guesses) < account.shortest:
+                return True
+            chances, rate = self._acceptance.chances(sequence.id, drafter.name, guesses), account.rate(sequence.id)
+            if worth_another_guess(chances, rate, account.further, by_sequence[sequence].costs, limits[sequence]):
+                return True
+            # The draft is as long as was wanted, so it has not fallen short.
+            asked[sequence] = len(guesses)
+            return False
+
+        asked = dict(limits)
+        drafts = round.propose(drafter, limits, goes_on)
+        ended, count = self._clock(), len(limits)
+        first = (ended if first_guess is None else first_guess) - started
+        # One that stopped by itself also made the token that it left out.
+        made = max(min(asked[each], max(len(drafts[each]) + 1, self._model_n_min)) for each in limits)
+        rest = (ended - started - first) / count
+        account.drafted(first / count, rest, 0 if first_guess is None else made, unread / count)
+        for sequence in limits:
+            self._appraise(by_sequence[sequence], drafter, asked[sequence], drafts[sequence])
+
+    def _limit(self, drafter: ModelDrafter, ask: _Ask) -> int:
+        """The most guesses to let it make. Within that, its own doubts decide."""
+        account, sequence, costs = self._account(drafter), ask.opening.sequence, ask.costs
+        (length, seconds), unread = ask.offers[drafter], drafter.unread(sequence)
+        if not length:
+            return 0
+        in_hand = min((float(each.gain.token_cost(costs).min()) for each in ask.proposals), default=costs.passes[0])
+        if seconds >= in_hand:
+            return account.retry_length(costs, unread)
+        if not account.affords(sequence.id, in_hand - seconds, unread):
+            return 0
+        return max(length, min(len(costs.passes) - 1, drafter.n_max, costs.free_undo))
 
     def _appraise(self, ask: _Ask, drafter: Drafter, asked: int, guesses: list[Guess]) -> None:
         tokens = [guess.token for guess in guesses]

@@ -100,6 +100,24 @@ def renewed_gain(chances: list[float], costs: PassCosts) -> ExpectedGain:
     return ExpectedGain(tokens * costs.token - replay, tokens, replay)
 
 
+def worth_another_guess(chances: list[float], rate: float, seconds: float, costs: PassCosts, most: int) -> bool:
+    """Whether a draft with these chances gains by growing, if a further guess takes `seconds` and has this `rate`."""
+    token, passes = costs.token, costs.passes[: most + 1].tolist()
+    reach, worth, best = 1.0, 0.0, -passes[0]
+    for chance, price in zip(chances, passes[1:], strict=False):
+        reach *= chance
+        worth += reach * token
+        best = max(best, worth - price)
+    # A longer pass may be the cheaper one, and padding reaches it too.
+    best = max(best, worth - min(passes[len(chances) :], default=math.inf))
+    for price in passes[len(chances) + 1 :]:
+        reach *= rate
+        worth += reach * token - seconds
+        if worth - price > best:
+            return True
+    return False
+
+
 def _replays(reach: Seconds, costs: PassCosts) -> Seconds:
     """The expected cost of a rejection, for a draft of each length (columns) from each place (rows)."""
     if costs.free_undo >= len(costs.passes) - 1:

@@ -240,6 +240,13 @@ class DraftModelSettings(Settings):
     """A draft model or MTP assistant"""
 
     spec_draft_model: Path | None = setting(None, "Its GGUF file", flags=("-md", "--model-draft"))
+    spec_draft_optional: bool = setting(False, "Start without it if it does not fit in memory, or does not load")
+    spec_draft_window: int | None = setting(
+        None,
+        "Tokens at the end of a conversation that a small model sees. Unset: 512 on the CPU, and 2048 on a device",
+        ge=64,
+        le=_LARGEST,
+    )
     spec_draft_ngl: Layers = setting(
         "auto",
         "Its layers on devices",

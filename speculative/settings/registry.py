@@ -29,7 +29,7 @@ DRAFTERS = {
     "grammar": Registration("speculative.drafters.grammar"),
     "lookup": Registration("speculative.drafters.lookup", "longest_lookup"),
     "ngram-mod": Registration("speculative.drafters.ngram_mod", "spec_ngram_mod_n_max", automatic=False),
-    "draft-simple": Registration("speculative.drafters.draft_model", "spec_draft_n_max", has_model=True),
+    "draft-simple": Registration("speculative.drafters.draft_model", "longest_model_draft", has_model=True),
     "draft-eagle3": _trained("eagle3", "spec_draft_n_max", "draft-eagle3"),
     "draft-mtp": Registration("speculative.drafters.mtp", "spec_draft_n_max", has_model=True),
     "draft-dflash": _trained("dflash", "longest_block", "draft-dflash"),

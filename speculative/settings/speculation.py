@@ -13,6 +13,7 @@ LOOKUP_ALIASES = ("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-cache")
 _UNSUPPORTED_TYPES = ("draft-lilicorr",)
 _NGRAM_CACHE_DRAFT = 8
 _BLOCK_DRAFT = 16
+_SMALL_MODEL_DRAFT = 8
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ class SpeculationSettings(Settings):
 
     spec_draft_n_max: int = setting(
         3,
-        f"Most tokens that a model drafter drafts. Unset, the priced policy lets a block have {_BLOCK_DRAFT}",
+        "Most tokens that a model drafter drafts. "
+        f"Unset, the priced policy lets a small model draft {_SMALL_MODEL_DRAFT}, and a block have {_BLOCK_DRAFT}",
         flags=("--draft-max", "--draft", "--draft-n"),
         ge=0,
         le=1024,
@@ -132,8 +134,16 @@ class SpeculationSettings(Settings):
     @property
     def longest_block(self) -> int:
         """A block costs one pass at any length, so unless the flag is given, the price decides how much is sent."""
-        free = self.spec_policy == "priced" and "spec_draft_n_max" not in self.model_fields_set
-        return _BLOCK_DRAFT if free else self.spec_draft_n_max
+        return _BLOCK_DRAFT if self._price_decides else self.spec_draft_n_max
+
+    @property
+    def longest_model_draft(self) -> int:
+        """A small model is stopped at its first doubt, so only a sure draft gets this long."""
+        return _SMALL_MODEL_DRAFT if self._price_decides else self.spec_draft_n_max
+
+    @property
+    def _price_decides(self) -> bool:
+        return self.spec_policy == "priced" and "spec_draft_n_max" not in self.model_fields_set
 
     @property
     def longest_draft(self) -> int:

@@ -45,8 +45,8 @@ def record_drafts(drafter):
     """A list that gains (history, draft) whenever the drafter is asked."""
     rounds, propose = [], drafter.propose_all
 
-    def recorded(limits):
-        drafts = propose(limits)
+    def recorded(limits, *goes_on):
+        drafts = propose(limits, *goes_on)
         rounds.extend((list(each.tokens), [guess.token for guess in guesses]) for each, guesses in drafts.items())
         return drafts
 

@@ -144,7 +144,7 @@ async def _restore(http: Request, slot_id: int, who: str, path: Path) -> dict[st
     restore = partial(
         slots.actions.restore,
         scope=Scope(who, head.scope.salt, head.scope.adapters),
-        saved=saved,
+        saved=slots.origin.usable_part(saved, head.origin),
         reply_start=head.reply_start,
         trusted=not differences,
     )

@@ -6,6 +6,8 @@ A file holds `[[case]]` tables. A case has a `name` and one or more `[[case.turn
 - `path` and `file`, optional: a file that is shown before the prompt with line numbers, as an agent's tool shows it;
 - `edit = true`, optional: the reply is an edit call, under `EDIT_SCHEMA`;
 - `max_tokens`, optional: it may also stand once, at the top of the file.
+
+A `temperature` at the top of the file has its replies sampled, with a fixed seed.
 """
 
 import json
@@ -23,7 +25,7 @@ from server.bench.traces.values import read_values
 BUILT_IN = Path(__file__).parent
 # The category of requests that a harness has really sent.
 AGENT = "agent"
-CATEGORIES = ("rewrite", "edit", "extract", "code", "story", "run")
+CATEGORIES = ("rewrite", "edit", "extract", "code", "story", "sampled", "run")
 Depth = Literal["shallow", "deep"]
 DEPTHS: tuple[Depth, ...] = ("shallow", "deep")
 
@@ -50,6 +52,7 @@ class Turn:
     edit: bool = False
     # The prompt is a whole request, as JSON.
     recorded: bool = False
+    temperature: float = 0
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,7 @@ class _CaseTable(BaseModel):
 class _File(BaseModel):
     model_config = ConfigDict(extra="forbid")
     max_tokens: int = Field(256, ge=2)
+    temperature: float = Field(0, ge=0, allow_inf_nan=False)
     case: list[_CaseTable] = Field(min_length=1)
 
 
@@ -91,9 +95,7 @@ def load_cases(category: str, folder: Path = BUILT_IN) -> tuple[Case, ...]:
         raise BenchError(f"cannot read {path}: {error}") from None
     if len({case.name for case in file.case}) < len(file.case):
         raise BenchError(f"{path}: two cases have the same name")
-    return tuple(
-        Case(category, case.name, tuple(_turn(table, file.max_tokens) for table in case.turn)) for case in file.case
-    )
+    return tuple(Case(category, case.name, tuple(_turn(table, file) for table in case.turn)) for case in file.case)
 
 
 def load_recorded(path: Path) -> Case:
@@ -109,14 +111,14 @@ def load_recorded(path: Path) -> Case:
     return Case(AGENT, path.stem, tuple(turns))
 
 
-def _turn(table: _TurnTable, max_tokens: int) -> Turn:
+def _turn(table: _TurnTable, file: _File) -> Turn:
     parts = [table.prompt.strip()]
     if table.file:
         lines = (f"{number:>4}\t{line}" for number, line in enumerate(table.file.splitlines(), 1))
         parts.insert(0, "\n".join([f"Contents of {table.path}:", *lines]))
     if table.edit:
         parts.append(_EDIT_RULES)
-    return Turn("\n\n".join(parts), table.max_tokens or max_tokens, table.edit)
+    return Turn("\n\n".join(parts), table.max_tokens or file.max_tokens, table.edit, temperature=file.temperature)
 
 
 def background() -> str:
@@ -131,7 +133,7 @@ def system_prompt(depth: Depth) -> str:
 def request_body(case: Case, depth: Depth, replies: Sequence[str] = ()) -> dict[str, Any]:
     """The chat request for the turn that follows `replies`, which are the model's own earlier ones.
 
-    A recorded one has its own history and sampling. The others are greedy.
+    A recorded one has its own history and sampling.
     """
     turn = case.turns[len(replies)]
     if turn.recorded:
@@ -140,7 +142,9 @@ def request_body(case: Case, depth: Depth, replies: Sequence[str] = ()) -> dict[
     for earlier, reply in zip(case.turns, replies, strict=False):
         messages += [{"role": "user", "content": earlier.prompt}, {"role": "assistant", "content": reply}]
     messages.append({"role": "user", "content": turn.prompt})
-    body: dict[str, Any] = {"messages": messages, "temperature": 0, "max_tokens": turn.max_tokens}
+    body: dict[str, Any] = {"messages": messages, "temperature": turn.temperature, "max_tokens": turn.max_tokens}
+    if turn.temperature:
+        body["seed"] = 0
     if turn.edit:
         # Not `tools`: a server may drop those for a model whose template has none.
         body["response_format"] = {"type": "json_schema", "json_schema": {"name": "edit", "schema": EDIT_SCHEMA}}

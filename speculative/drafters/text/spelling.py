@@ -32,7 +32,8 @@ def is_letter(byte: bytes) -> bool:
 
 
 class Spelling:
-    def __init__(self, vocabulary: "Vocabulary") -> None:
+    def __init__(self, vocabulary: "Vocabulary", *, parse_special: bool = True) -> None:
+        self._parse_special = parse_special
         self._vocabulary = vocabulary
         self.end_tokens = vocabulary.end_tokens
         piece, size = cache(vocabulary.piece), vocabulary.size
@@ -49,21 +50,25 @@ class Spelling:
         return b"".join([b"\n" if token in self.end_tokens else self._piece(token) for token in tokens])
 
     def tokens(self, text: bytes) -> list[int]:
-        return self._vocabulary.tokenize(text.decode(errors="ignore"), parse_special=True)
+        return self._vocabulary.tokenize(text.decode(errors="ignore"), parse_special=self._parse_special)
 
     def tokens_after(self, before: bytes, text: bytes) -> list[int]:
         """How a model that has written `before` would spell `text`. Tokenizers treat the start of a text apart."""
-        text = text.decode(errors="ignore").encode()
         # If a token straddles the two, the second context forces a split.
-        for context in (before[-_CONTEXT_BYTES:], b"\x01"):
-            tokens = self.tokens(context + text)
-            start, missing = len(tokens), len(text)
-            while start and missing > 0:
-                start -= 1
-                missing -= len(self._piece(tokens[start]))
-            if not missing:
-                return tokens[start:]
-        return []
+        return self._split_from(before, text) or self._split_from(b"\x01", text) or []
+
+    def joins(self, before: bytes, text: bytes) -> bool:
+        """Whether one token would hold both the end of `before` and the start of `text`."""
+        return self._split_from(before, text) is None
+
+    def _split_from(self, before: bytes, text: bytes) -> list[int] | None:
+        text = text.decode(errors="ignore").encode()
+        tokens = self.tokens(before[-_CONTEXT_BYTES:] + text)
+        start, missing = len(tokens), len(text)
+        while start and missing > 0:
+            start -= 1
+            missing -= len(self._piece(tokens[start]))
+        return None if missing else tokens[start:]
 
     def roles(self, previous: int, tokens: list[int]) -> Iterator[int]:
         ending = self._shape(previous)[1]

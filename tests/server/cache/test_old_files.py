@@ -8,11 +8,12 @@ Those in release-0.1/ belong to the generated models. If the models change, writ
 
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from server.cache.format import read_head
+from server.cache.format import read_file, read_head
 from tests.support.models import write_all
 from tests.support.servers import running
 
@@ -55,6 +56,46 @@ def test_a_file_of_the_first_release_is_restored_with_its_checkpoints(models, tm
         assert cached >= 48
         assert ask(server, "Another question", cache_prompt=False) == (0, text, pytest.approx(scores, abs=0.03))
         assert not server.service.engine.totals.drafter_faults
+
+
+@pytest.mark.parametrize("way", ["slot file", "cache file"])
+@pytest.mark.parametrize(
+    ("name", "drafter", "small"),
+    [("qwen35", "none", None), ("qwen35", "draft-simple", "llama"), ("llama", "auto", "gemma3")],
+)
+def test_a_file_is_restored_when_a_drafter_was_gained_or_lost(models, tmp_path, name, drafter, small, way):
+    path = shutil.copy(FOLDER / f"{name}.forerun", tmp_path / f"{0:032x}.forerun")
+    store = {"slot_save_path" if way == "slot file" else "cache_dir": tmp_path}
+    draft = small and models / f"{small}.gguf"
+    with serve(models, name, "on", "f16", drafter, spec_draft_model=draft, **store) as server:
+        if way == "slot file":
+            server.http.post("/slots/0?action=restore", json={"filename": path.name}).raise_for_status()
+            assert server.service.slots.stats.prompt_tokens == 0
+        assert ask(server, "Another question")[0] >= 48
+        assert not server.service.engine.totals.drafter_faults
+
+
+def test_a_head_drafts_after_a_file_that_was_saved_without_it(models, tmp_path):
+    with serve(models, "qwen35", "on", "f16", "none", slot_save_path=tmp_path) as server:
+        ask(server, "A question")
+        server.http.post("/slots/0?action=save", json={"filename": "a"}).raise_for_status()
+    with serve(models, "qwen35", "on", "f16", "draft-mtp", slot_save_path=tmp_path) as server:
+        server.http.post("/slots/0?action=restore", json={"filename": "a"}).raise_for_status()
+        assert server.service.slots.stats.prompt_tokens == 0
+        assert ask(server, "Another question", max_tokens=30)[0] >= 48
+        totals = server.service.engine.totals
+        assert totals.tokens.accepted["draft-mtp"] > 5
+        assert not totals.drafter_faults
+
+
+def test_only_the_drafters_that_made_a_state_get_their_part_of_it():
+    head, saved = read_file(FOLDER / "qwen35.forerun")
+    other = replace(head.origin, identity={**head.origin.identity, "draft model": "another"})
+    kept = other.usable_part(saved, head.origin)
+
+    assert head.origin.usable_part(saved, head.origin).drafters.keys() == {"draft-mtp"}
+    assert [each.drafters for each in (kept, *kept.checkpoints)] == [{}] * (1 + len(saved.checkpoints))
+    assert kept.state == saved.state
 
 
 def test_a_new_file_records_the_version_of_llama_cpp_which_need_not_match(models, tmp_path):

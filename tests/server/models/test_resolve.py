@@ -140,7 +140,7 @@ def add(repo, *names):
 
 def test_asking_for_mtp_fetches_the_head_nearest_to_the_models_quant(hub, repo):
     add(repo, "mtp-m-BF16.gguf", "mtp-m-Q4_0.gguf", "mtp-m-Q8_0.gguf", "dflash-m-Q4_K_M.gguf")
-    assert draft_of() is None
+    assert draft_of(spec_draft_auto=False) is None
     assert draft_of(spec_type="draft-mtp") == "mtp-m-Q4_0.gguf"
     assert hub.downloads == ["mmproj-Q8_0.gguf", "m-Q4_K_M.gguf", "mtp-m-Q4_0.gguf"]
     assert draft_of(hf_repo="a/B:Q8_0", spec_type="draft-mtp") == "mtp-m-Q8_0.gguf"

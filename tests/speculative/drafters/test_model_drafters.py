@@ -29,6 +29,8 @@ def pair(models):
     def make(target="qwen35", drafter="draft-mtp", draft_model=None, **settings):
         draft = draft_model and models / f"{draft_model}.gguf"
         fixed = {"spec_type": drafter, "spec_policy": "fixed", "spec_draft_model": draft, "n_rs_seq": 3}
+        # A small model then sees the whole of every text here, as a fresh context does.
+        fixed["spec_draft_window"] = 1024
         return load(models / f"{target}.gguf", **{**fixed, **settings})
 
     return make
@@ -213,8 +215,9 @@ def test_a_drafter_that_is_out_of_step_is_turned_off_and_the_request_goes_on(pai
     assert engine.totals.drafts > 0
 
 
-@pytest.mark.parametrize("method", ["propose_all", "follow"])
-@pytest.mark.parametrize("names", PAIRS[:4])
+@pytest.mark.parametrize(
+    ("names", "method"), [*((names, "propose_all") for names in PAIRS[:4]), *((names, "follow") for names in PAIRS[:2])]
+)
 def test_a_drafter_that_fails_once_is_back_for_the_next_turn_and_the_cache_is_kept(pair, names, method):
     engine, prompt = pair(*names), random_prompt(30)
     sequence, drafter = engine.open(), model_drafter(engine)
@@ -281,11 +284,6 @@ def test_auto_uses_a_head_or_a_draft_model_when_there_is_one(pair, target, draft
 def test_a_drafter_that_does_not_fit_the_model_is_refused(pair, names, cause):
     with pytest.raises(LoadError, match=cause):
         pair(*names)
-
-
-def test_a_draft_model_with_another_vocabulary_is_refused(models, smollm):
-    with pytest.raises(LoadError, match="49152 tokens, not 260"):
-        load(models / "llama.gguf", spec_draft_model=smollm)
 
 
 @pytest.mark.parametrize(

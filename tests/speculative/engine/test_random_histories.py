@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from speculative import Work
+from speculative.drafters.base import Follower
 from speculative.prefix import common_prefix
 from speculative.target import Span
 from tests.support.drafters import Recorder
@@ -81,7 +82,11 @@ class Histories(RuleBasedStateMachine):
     def every_context_stands_where_it_is_recorded(self):
         for sequence in self.sequences:
             assert self.engine._target.length(sequence.id) == sequence.evaluated <= len(sequence.tokens)
-            assert all(drafter.in_step(sequence.id, sequence.evaluated) for drafter in self.engine._model_drafters)
+            for drafter in self.engine._model_drafters:
+                if isinstance(drafter, Follower):
+                    assert drafter.in_step(sequence.id, sequence.evaluated)
+                else:
+                    assert drafter._context.length(sequence.id) == len(drafter._windows[sequence.id].held)
             assert all(checkpoint.length <= sequence.evaluated for checkpoint in sequence.checkpoints)
         assert not self.engine.totals.drafter_faults
 

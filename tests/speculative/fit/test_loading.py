@@ -127,14 +127,15 @@ def test_the_identity_changes_with_what_a_state_depends_on_and_with_nothing_else
     plain = identity(moe)
     moved = shutil.copy(moe, tmp_path / "moved.gguf")
     assert identity(moved, ctx_size=1024, n_rs_seq=1, spec_type="ngram-mod", temperature=0) == plain
+    assert identity(moe, spec_draft_model=models / "llama.gguf") == plain
     others = [
         identity(write_tiny(tmp_path / "tuned.gguf", models / "qwen35.gguf", seed=1)),
         identity(moe, flash_attn="off"),
         identity(moe, cache_type_k="q8_0"),
         identity(moe, parallel=2),
         identity(moe, rope_freq_base=5e5),
-        identity(moe, spec_draft_model=models / "llama.gguf"),
-        identity(moe, spec_draft_model=models / "gemma3.gguf"),
+        identity(models / "gemma4.gguf"),
+        identity(models / "gemma4.gguf", spec_draft_model=models / "gemma4-assistant.gguf"),
     ]
     assert len({str(each) for each in [plain, *others]}) == 8
 

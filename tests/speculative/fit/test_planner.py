@@ -324,3 +324,29 @@ def test_adapters_and_a_context_for_embeddings_take_their_room_from_the_context(
     assert GIB < embedding.usage["CUDA0"].embedding < 1.25 * GIB
     assert embedding.sizes.n_ctx < adapted.sizes.n_ctx < plain.sizes.n_ctx
     assert not crowded_devices(adapted) and not crowded_devices(embedding)
+
+
+SMALL = dense_shape(layers=4, layer_mib=20, context=8192)
+
+
+@pytest.mark.parametrize(("cards", "cells"), [((), 4 * 512), ((80,), 4 * 2048)])
+def test_a_small_model_has_a_window_for_each_slot_however_long_the_context(cards, cells):
+    plan = plan_for(DENSE, machine(*cards), SMALL)
+    assert (plan.sizes.n_ctx, plan.draft_sizes.n_ctx) == (131072, cells)
+
+
+@pytest.mark.parametrize("gib", [4, 6, 9.5])
+def test_an_optional_small_model_takes_no_room_on_a_full_card(gib):
+    alone, plan = plan_for(DENSE, machine(gib)), plan_for(DENSE, machine(gib), SMALL, spec_draft_optional=True)
+    assert plan.usage["CUDA0"] == alone.usage["CUDA0"]
+    assert "moved the draft model to the CPU" in cuts(plan)
+
+
+def test_an_optional_small_model_is_left_out_where_ram_has_no_room_for_it():
+    on = machine(ram_gib=6)
+    plan = plan_for(DENSE, on, SMALL, spec_draft_optional=True)
+    assert (plan.draft, plan.sizes) == (None, plan_for(DENSE, on).sizes)
+    assert "left out the draft model" in cuts(plan)
+    assert not plan_warnings(plan)
+    assert plan_for(DENSE, on, SMALL).draft
+    assert plan_for(DENSE, machine(ram_gib=8), SMALL, spec_draft_optional=True).draft

@@ -91,14 +91,11 @@ def test_a_state_comes_back_from_another_layout_with_every_bit(engine_of, name, 
         engine.release(unused)
 
 
-@pytest.mark.parametrize(
-    ("name", "draft", "spec_type"), [("qwen35", None, "draft-mtp"), ("llama", "gemma3.gguf", "draft-simple")]
-)
-def test_a_drafters_state_is_converted_with_the_targets(engine_of, name, draft, spec_type):
-    writer, reader = (engine_of(name, *layout, draft, spec_type) for layout in (("off", "bf16"), ("on", "f16")))
+def test_a_drafters_state_is_converted_with_the_targets(engine_of):
+    writer, reader = (engine_of("qwen35", *layout, None, "draft-mtp") for layout in (("off", "bf16"), ("on", "f16")))
     rounds, drafts = record_drafts(model_drafter(reader)), []
     for snapshot in (saved(writer), saved(reader)):
-        assert len(snapshot.drafters[spec_type]) > 64 * CHECKPOINT
+        assert len(snapshot.drafters["draft-mtp"]) > 64 * CHECKPOINT
         rounds.clear()
         continued(reader, snapshot, len(PROMPT))
         drafts.append(list(rounds))

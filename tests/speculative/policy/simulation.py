@@ -7,7 +7,7 @@ import numpy as np
 
 from server.bench.replay_model import ModelledTarget, RecordedDecoder, cpu_curve, curve_through, flat_curve
 from speculative import Engine, Work
-from speculative.drafters.base import Drafter, Guess, ModelDrafter
+from speculative.drafters.base import Drafter, Guess, ModelDrafter, always
 from speculative.engine.parts import Parts
 from speculative.policy.selection import make_policy
 from speculative.settings.speculation import SpeculationSettings
@@ -92,23 +92,21 @@ class ModelGuesser(Guesser, ModelDrafter):
     def __init__(self, skill, cost, n_max=8):
         super().__init__(skill, 0.7, "draft-simple", cost, n_max)
 
-    def propose_all(self, limits):
-        self.machine.seconds += PASS * self.cost * (1 if self.drafts_blocks else min(max(limits.values()), self.n_max))
-        return super().propose_all(limits)
+    def propose_all(self, limits, goes_on=always):
+        whole = super().propose_all(limits)
+        if self.drafts_blocks:
+            self.machine.seconds += PASS * self.cost
+            return whole
+        drafts, going = {sequence: [] for sequence in whole}, [sequence for sequence in whole if whole[sequence]]
+        while going:
+            self.machine.seconds += PASS * self.cost
+            for sequence in going:
+                drafts[sequence].append(whole[sequence][len(drafts[sequence])])
+            going = [each for each in going if goes_on(each, drafts[each]) and len(drafts[each]) < len(whole[each])]
+        return drafts
 
-    def in_step(self, seq, length):
-        return True
-
-    def follow(self, *_):
+    def close(self):
         pass
-
-    def save(self, seq, *, partial):
-        return b""
-
-    def load(self, *_, partial):
-        return True
-
-    trim = close = follow
 
 
 class Simulation:
