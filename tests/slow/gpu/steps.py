@@ -70,8 +70,10 @@ def build():
 
 
 def install():
-    run(sys.executable, "-m", "venv", WORK / "venv")
-    pip = (PYTHON, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--no-build-isolation")
+    # Debian's Python cannot give an environment a pip of its own without a further package.
+    run(sys.executable, "-m", "venv", "--without-pip", WORK / "venv")
+    pip = (sys.executable, "-m", "pip", "--python", PYTHON, "install", "--quiet")
+    pip += ("--no-index", "--no-deps", "--no-build-isolation")
     run(*pip, *BUNDLE.glob("wheels/*.whl"))
     run(*pip, "--config-settings=wheel.cmake=false", source())
     libraries = next(WORK.glob("venv/lib/*/site-packages/llama_cpp")) / "lib"
