@@ -32,6 +32,13 @@ class Decoder(Protocol):
         """How many leading draft tokens a grammar permits. Changes nothing."""
 
 
+class Foreseeable(Protocol):
+    """A decoder may also have this method. Drafters then guess its random draws better."""
+
+    def foresee(self, ahead: int, tokens: NDArray[np.integer], logits: Logits) -> Logits:
+        """A drafter's logits for some tokens, as the draw `ahead` tokens from now will shift them. Changes nothing."""
+
+
 class Scorer(Protocol):
     """Reads the logits of a prompt's own rows, as many at a time as a pass has outputs. It sees each row once."""
 

@@ -1,6 +1,7 @@
 """Picks tokens from logits rows with llama.cpp's samplers."""
 
 import math
+import secrets
 from collections import deque
 from collections.abc import Sequence
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from speculative.decoder import Logits
+from speculative.decoding.noise import gumbel
 from speculative.errors import EvaluationError, InputError
 from speculative.llama.samplers import SamplerChain
 from speculative.llama.vocabulary import Vocabulary
@@ -41,6 +43,11 @@ class Sampler:
         self._recent: deque[int] = deque(prompt[max(0, len(prompt) - self._window) :], min(self._window, _GROUPS))
         self._learns = self._window > 0 or params.adaptive
         self._chain = SamplerChain(vocabulary, params)
+        self._params = params
+        # Mirostat and adaptive-p learn from their own draws.
+        self._draws_itself = not (params.greedy or params.mirostat or params.adaptive)
+        self._seed = secrets.randbits(64) if params.seed is None else params.seed
+        self._place = self._attempt = 0
         for token in prompt[max(0, len(prompt) - self._window) :]:
             self._chain.accept(token)
 
@@ -54,6 +61,8 @@ class Sampler:
         if not len(tokens):
             raise InputError("Every token is banned.")
         self._latest = int(tokens[0]) if self._argmax else self._chain.sample(tokens, scores[tokens])
+        if self._draws_itself:
+            self._latest = self._draw()
         if mask is not None and not mask[self._latest]:
             # The infill sampler ends the text when no token is likely, whether or not that was a candidate.
             self._latest = int(tokens[scores[tokens].argmax()])
@@ -66,10 +75,30 @@ class Sampler:
         tokens, probabilities = self._chain.survivors()
         return tokens[probabilities > 0], probabilities[probabilities > 0]
 
+    def foresee(self, ahead: int, tokens: NDArray[np.integer], logits: Logits) -> Logits:
+        """As `Foreseeable.foresee`."""
+        if not self._draws_itself:
+            return logits
+        luck = self._params.temperature * gumbel(self._seed, self._place + ahead, 0, tokens)
+        # No luck helps a token that min-p would drop.
+        unlikely = np.exp(logits - logits.max()) < self._params.min_p
+        return (logits + np.where(unlikely, luck.min(), luck)).astype(np.float32)
+
     def accept(self, token: int) -> None:
+        self._place, self._attempt = self._place + 1, 0
         if self._learns:
             self._chain.accept(token)
             self._recent.append(token)
+
+    def _draw(self) -> int:
+        """In place of the chain's own draw, which no drafter could foresee."""
+        tokens, probabilities = self.distribution()
+        self._attempt += 1
+        if len(tokens) < 2:
+            return self._latest
+        return int(
+            tokens[(np.log(probabilities) + gumbel(self._seed, self._place, self._attempt - 1, tokens)).argmax()]
+        )
 
     def _candidates(self, scores: Logits) -> Tokens:
         """In the order of their ids. They include all that the chain could choose, and none that is banned."""
@@ -122,6 +151,7 @@ class SamplingDecoder:
         if max_tokens is not None and max_tokens < 1:
             raise InputError(f"max_tokens must be at least 1, not {max_tokens}.")
         self._sampler = Sampler(vocabulary, params, prompt)
+        self.foresee = self._sampler.foresee
         self._end_tokens = vocabulary.end_tokens
         self._remaining = max_tokens
 

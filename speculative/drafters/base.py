@@ -19,11 +19,11 @@ class Guess:
     prior: float
 
 
-# Asked after each pass of a drafter's model, with a sequence's draft so far: whether one more pass is worth its time.
-GoesOn = Callable[[Sequence, list[Guess]], bool]
+# Asked after each pass of a drafter's model, with the drafts so far: whether one more pass is worth its time.
+GoesOn = Callable[[Mapping[Sequence, list[Guess]]], bool]
 
 
-def always(sequence: Sequence, guesses: list[Guess]) -> bool:
+def always(drafts: Mapping[Sequence, list[Guess]]) -> bool:
     return True
 
 

@@ -68,11 +68,12 @@ class DraftModelDrafter(ModelDrafter):
             for sequence, rows in zip(list(inputs), self._context.evaluate(spans, None, unlikely), strict=True):
                 held, draft = self._windows[sequence.id].held, drafts[sequence]
                 held += inputs.pop(sequence)
-                token = draft.take(Leaders.of(rows))
+                token = draft.take(Leaders.of(rows).foreseen(sequence, len(draft.guesses), self._translation.in_target))
                 passes = 1 + len(held) - len(draft.context)
-                wanted = token is not None and goes_on(sequence, draft.guesses) and len(draft.guesses) < most[sequence]
-                if token is not None and wanted and passes <= len(draft.guesses) + _SPARE_PASSES:
+                if token is not None and passes - _SPARE_PASSES <= len(draft.guesses) < most[sequence]:
                     inputs[sequence] = [token]
+            if inputs and not goes_on({each: drafts[each].guesses for each in inputs}):
+                break
         return {
             each: self._limits.complete(drafts[each].guesses[: most[each]]) if each in drafts else [] for each in limits
         }

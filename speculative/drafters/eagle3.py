@@ -39,10 +39,12 @@ class Eagle3Drafter(TrainedDrafter):
             for sequence, rows in zip(list(inputs), results, strict=True):
                 assert rows.hidden is not None
                 del inputs[sequence]
-                if guess := self._limits.guess(rows):
+                if guess := self._limits.guess(rows, sequence, len(drafts[sequence])):
                     drafts[sequence].append(guess)
-                    if goes_on(sequence, drafts[sequence]) and len(drafts[sequence]) < limits[sequence]:
+                    if len(drafts[sequence]) < limits[sequence]:
                         inputs[sequence] = (guess.token, rows.hidden[0].copy())
+            if inputs and not goes_on({each: drafts[each] for each in inputs}):
+                break
         return drafts
 
     def _rows_of(self, seq: int, features: Hidden) -> Hidden:

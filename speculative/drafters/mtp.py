@@ -64,12 +64,13 @@ class MtpDrafter(Follower):
             for ahead in range(self.n_max):
                 for sequence, rows in self._draft_pass(inputs, ahead, unlikely):
                     entries = inputs.pop(sequence)
-                    if not (guess := self._limits.guess(rows)):
-                        continue
-                    drafts[sequence].append(guess)
-                    if goes_on(sequence, drafts[sequence]) and ahead + 1 < limits[sequence] and rows.hidden is not None:
+                    if guess := self._limits.guess(rows, sequence, ahead):
+                        drafts[sequence].append(guess)
+                    if guess and ahead + 1 < limits[sequence] and rows.hidden is not None:
                         # Each head of a chain has its own layer of the cache, and so must see the whole draft.
                         inputs[sequence] = [*(entries if self._chain > 1 else ()), (guess.token, rows.hidden[0].copy())]
+                if not inputs or not goes_on({each: drafts[each] for each in inputs}):
+                    break
         for sequence in limits:
             # Even the entries that will be accepted go: they were made from the head's rows, not the target's.
             self._trim_head(sequence.id, self._entries(sequence.id))

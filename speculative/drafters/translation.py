@@ -36,6 +36,9 @@ class Continuation(Protocol):
 
 
 class Translation(Protocol):
+    def in_target(self, token: int) -> int:
+        """The target's token with which one of the draft model's begins."""
+
     def opening(self, tokens: list[int], size: int) -> list[int]:
         """At most `size` of the draft model's tokens, for the end of the target's."""
 
@@ -58,6 +61,9 @@ class SameTokens:
     def __init__(self, shared_size: int, limits: DraftLimits) -> None:
         self._size = shared_size
         self._limits = limits
+
+    def in_target(self, token: int) -> int:
+        return token
 
     def opening(self, tokens: list[int], size: int) -> list[int]:
         return self.extended([], tokens if len(tokens) <= size else tokens[:_SINKS] + tokens[_SINKS - size :])
@@ -94,6 +100,12 @@ class ThroughText:
         before, after = draft.around_a_question() or ("", "")
         self._before = draft.tokenize(before, add_special=True, parse_special=True) if before else self._start
         self._after = draft.tokenize(after, parse_special=True)
+        self._in_target: dict[int, int] = {}
+
+    def in_target(self, token: int) -> int:
+        if token not in self._in_target:
+            self._in_target[token] = next(iter(self.target.tokens_after(b"\x01", self.own.text((token,)))), 0)
+        return self._in_target[token]
 
     def opening(self, tokens: list[int], size: int) -> list[int]:
         tokens = tokens[-size:]

@@ -15,8 +15,8 @@ _TRIAL_ROUNDS = 32
 _RECENT = 0.03
 # Of a model drafter's record, in tokens: the share that is forgotten in a step, and what is never forgotten.
 _FADE, _LEAST_EVIDENCE = 0.005, 4.0
-# A request's own record fades faster. The record of all requests counts in it as so many tokens.
-_OWN_FADE, _COMMON_EVIDENCE = 0.02, 8.0
+# A request's own record fades faster. So many standard deviations of it are taken for luck.
+_OWN_FADE, _LUCK = 0.02, 1.5
 # Fewer rows than this ride along in a drafter's first pass.
 _BACKLOG = 12
 
@@ -94,8 +94,11 @@ class ModelAccount(Account):
 
     def rate(self, request: int) -> float:
         """The chance of a guess that has not been made yet."""
-        own = self._records[request]
-        return (own.right + _COMMON_EVIDENCE * self._right / self._tried) / (own.tried + _COMMON_EVIDENCE)
+        own, common = self._records[request], self._right / self._tried
+        # A request's own record counts only as far as luck cannot explain it.
+        luck = _LUCK * math.sqrt(common * (1 - common) * own.tried)
+        surplus = own.right - common * own.tried
+        return common + math.copysign(max(0.0, abs(surplus) - luck), surplus) / (own.tried + 1)
 
     def offer(self, request: int, most: int, costs: PassCosts) -> tuple[int, float]:
         """The best length if it could not stop early, and the seconds that a token then costs, its own included."""
@@ -126,14 +129,14 @@ class ModelAccount(Account):
         seconds = self.seconds + self.further * (self.shortest - 1) + self._backlog_seconds(unread)
         return self.shortest if self._retry(seconds, costs.passes[0]) else 0
 
-    def drafted(self, first: float, rest: float, guesses: int, unread: float) -> None:
-        """The seconds until a draft's first guess, for which it read so many rows, and those for the other guesses."""
+    def drafted(self, first: float, unread: float, rest: float, further: int) -> None:
+        """The seconds until a draft's first guess, for which it read so many rows, and those for further guesses."""
         if unread < _BACKLOG:
             self.timed(first)
         else:
             self._backlog_row.timed(max(0.0, first - self.seconds) / unread)
-        if guesses > 1:
-            self._further_guess.timed(rest / (guesses - 1))
+        if further > 0:
+            self._further_guess.timed(rest / further)
 
     def scored(self, request: int, right: int, fell_short: bool) -> None:
         own = self._records[request]

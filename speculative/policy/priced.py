@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from speculative.policy.calibration import time_passes
 from speculative.policy.prices import PriceCurve, Seconds
 from speculative.policy.resizing import Resizing
 from speculative.policy.sharing import Layout, Step, layout_of
-from speculative.policy.worth import ExpectedGain, PassCosts, expected_gain, renewed_gain, worth_another_guess
+from speculative.policy.worth import ExpectedGain, PassCosts, expected_gain, further_gains, renewed_gain
 from speculative.prefix import common_prefix
 from speculative.sequence import Sequence
 from speculative.target import Traits
@@ -34,6 +35,8 @@ class _Proposal:
     chances: list[float]
     gain: ExpectedGain
     saving: float
+    # Of a model's: the best length if all its drafts had to have one.
+    steady: int
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,10 @@ class PricedPolicy:
         worths = [_worth(proposal) for proposal in best]
         lengths = step.lengths(worths, round.replays)
         if self._resizing.seconds and not round.other_rows:
-            prices = self._resizing.surcharged(step.prices, len(lengths) + sum(lengths))
+            # A model's drafts vary with its doubts. The size to stay at is the one that suits them on the whole.
+            steady = (each.steady if each and each.steady else own for each, own in zip(best, lengths, strict=True))
+            self._resizing.wanted(len(lengths) + sum(steady))
+            prices = step.prices + self._resizing.surcharges(np.arange(len(step.prices)))
             lengths = replace(step, prices=prices).lengths(worths)
         self._drafting += _RECENT * (np.count_nonzero(lengths) - self._drafting)
         self._uneven = self._layout is Layout.MICRO_BATCHES and len(set(lengths)) > 1
@@ -186,31 +192,43 @@ class PricedPolicy:
         limits = {each: limit for each, ask in by_sequence.items() if (limit := self._limit(drafter, ask))}
         if not limits:
             return
-        unread, started, first_guess = sum(map(drafter.unread, limits)), self._clock(), None
+        asked, count, unread = dict(limits), len(limits), sum(map(drafter.unread, limits))
+        # When it first had a guess, and how many.
+        firsts: list[tuple[float, int]] = []
 
-        def goes_on(sequence: Sequence, guesses: list[Guess]) -> bool:
-            nonlocal first_guess
-            if guesses and first_guess is None:
-                first_guess = self._clock()
-            if len(guesses) < account.shortest:
+        def goes_on(drafts: Mapping[Sequence, list[Guess]]) -> bool:
+            if not firsts and any(drafts.values()):
+                firsts.append((self._clock(), max(map(len, drafts.values()))))
+            if min(map(len, drafts.values())) < account.shortest:
                 return True
-            chances, rate = self._acceptance.chances(sequence.id, drafter.name, guesses), account.rate(sequence.id)
-            if worth_another_guess(chances, rate, account.further, by_sequence[sequence].costs, limits[sequence]):
+            gains = (
+                self._further_gains(round, drafter, by_sequence[each], limits[each], drafts[each]) for each in drafts
+            )
+            totals = map(sum, zip_longest(*gains, fillvalue=0.0))
+            if any(gain > more * count * account.further for more, gain in enumerate(totals, 1)):
                 return True
-            # The draft is as long as was wanted, so it has not fallen short.
-            asked[sequence] = len(guesses)
+            # They are as long as was wanted, so they have not fallen short.
+            asked.update({each: len(guesses) for each, guesses in drafts.items()})
             return False
 
-        asked = dict(limits)
+        started = self._clock()
         drafts = round.propose(drafter, limits, goes_on)
-        ended, count = self._clock(), len(limits)
-        first = (ended if first_guess is None else first_guess) - started
+        ended = self._clock()
         # One that stopped by itself also made the token that it left out.
         made = max(min(asked[each], max(len(drafts[each]) + 1, self._model_n_min)) for each in limits)
-        rest = (ended - started - first) / count
-        account.drafted(first / count, rest, 0 if first_guess is None else made, unread / count)
+        first, early = firsts[0] if firsts else (ended, made)
+        account.drafted((first - started) / count, unread / count, (ended - first) / count, made - early)
         for sequence in limits:
             self._appraise(by_sequence[sequence], drafter, asked[sequence], drafts[sequence])
+
+    def _further_gains(
+        self, round: Round, drafter: ModelDrafter, ask: _Ask, limit: int, guesses: list[Guess]
+    ) -> list[float]:
+        request, passes, sequences = ask.opening.sequence.id, ask.costs.passes[: limit + 1], len(round.openings)
+        if self._resizing.seconds and not round.other_rows:
+            passes = passes + self._resizing.surcharges(sequences * np.arange(1, limit + 2)) / sequences
+        chances = self._acceptance.chances(request, drafter.name, guesses)
+        return further_gains(chances, self._account(drafter).rate(request), ask.costs.token, passes.tolist())
 
     def _limit(self, drafter: ModelDrafter, ask: _Ask) -> int:
         """The most guesses to let it make. Within that, its own doubts decide."""
@@ -233,7 +251,8 @@ class PricedPolicy:
             agreed = common_prefix(tokens, other.tokens)
             chances[:agreed] = map(max, chances[:agreed], other.chances)
         gain = (renewed_gain if isinstance(drafter, ModelDrafter) else expected_gain)(chances, ask.costs)
-        ask.proposals.append(_Proposal(drafter, asked, guesses, tokens, chances, gain, gain.saving(ask.costs)))
+        steady = ask.offers[drafter][0] if isinstance(drafter, ModelDrafter) and not drafter.drafts_blocks else 0
+        ask.proposals.append(_Proposal(drafter, asked, guesses, tokens, chances, gain, gain.saving(ask.costs), steady))
 
 
 def _worth(proposal: _Proposal | None) -> Seconds:

@@ -9,6 +9,7 @@ from collections.abc import Hashable
 from statistics import median
 
 import numpy as np
+from numpy.typing import NDArray
 
 from speculative.policy.prices import Seconds
 
@@ -56,15 +57,18 @@ class Resizing:
             self._extra = [_surely_above_zero(list(each)) for each in zip(*self._extras, strict=True)]
         return seconds
 
-    def surcharged(self, prices: Seconds, wanted_rows: int) -> Seconds:
-        """`wanted_rows` would be best if a change were free. A size is charged for going there, and for coming back."""
-        for rows in list(self._wanted):
-            self._wanted[rows] *= 1 - _RECENT
-        self._wanted[wanted_rows] += _RECENT
-        sizes, usual = np.arange(len(prices)), max(self._wanted, key=self._wanted.__getitem__)
+    def wanted(self, rows: int) -> None:
+        """This size would be best if a change were free."""
+        for each in list(self._wanted):
+            self._wanted[each] *= 1 - _RECENT
+        self._wanted[rows] += _RECENT
+
+    def surcharges(self, sizes: NDArray[np.int64]) -> Seconds:
+        """A size is charged for going there, and for coming back to the one that is usually wanted."""
+        usual = max(self._wanted, key=self._wanted.__getitem__, default=self._rows)
         # Rounding must not decide between leaving a size now and leaving it later.
-        surcharge: Seconds = self.seconds * (0.99 * (sizes != self._rows) + (sizes != usual)) * (sizes > 0)
-        return prices + surcharge
+        surcharges: Seconds = self.seconds * (0.99 * (sizes != self._rows) + (sizes != usual)) * (sizes > 0)
+        return surcharges
 
 
 def _surely_above_zero(values: list[float]) -> float:

@@ -7,6 +7,7 @@ of one pass, this sees that a doubtful token before a safe run is better tested 
 
 import math
 from dataclasses import dataclass
+from itertools import accumulate, chain, repeat
 
 import numpy as np
 
@@ -100,22 +101,19 @@ def renewed_gain(chances: list[float], costs: PassCosts) -> ExpectedGain:
     return ExpectedGain(tokens * costs.token - replay, tokens, replay)
 
 
-def worth_another_guess(chances: list[float], rate: float, seconds: float, costs: PassCosts, most: int) -> bool:
-    """Whether a draft with these chances gains by growing, if a further guess takes `seconds` and has this `rate`."""
-    token, passes = costs.token, costs.passes[: most + 1].tolist()
-    reach, worth, best = 1.0, 0.0, -passes[0]
-    for chance, price in zip(chances, passes[1:], strict=False):
+def further_gains(chances: list[float], rate: float, token: float, passes: list[float]) -> list[float]:
+    """The seconds that a draft with these chances gains by one further guess, two and so on, each right at this rate.
+
+    `token` is what a token is worth, and `passes` has the price of each length that the draft may have.
+    """
+    # Padding reaches a longer pass too, which may be the cheaper one.
+    cheapest = list(accumulate(reversed(passes), min))[::-1]
+    reach, worth, best = 1.0, 0.0, [-cheapest[0]]
+    for chance, price in zip(chain(chances, repeat(rate)), cheapest[1:], strict=False):
         reach *= chance
         worth += reach * token
-        best = max(best, worth - price)
-    # A longer pass may be the cheaper one, and padding reaches it too.
-    best = max(best, worth - min(passes[len(chances) :], default=math.inf))
-    for price in passes[len(chances) + 1 :]:
-        reach *= rate
-        worth += reach * token - seconds
-        if worth - price > best:
-            return True
-    return False
+        best.append(max(best[-1], worth - price))
+    return [longer - best[len(chances)] for longer in best[len(chances) + 1 :]]
 
 
 def _replays(reach: Seconds, costs: PassCosts) -> Seconds:

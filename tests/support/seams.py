@@ -1,5 +1,6 @@
 """Holds a translation between two vocabularies against texts that are cut at every token of the target."""
 
+import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,11 +18,15 @@ def through_text(target, draft):
     return ThroughText(target, draft, DraftLimits(8))
 
 
+def leaders(*tokens):
+    return Leaders(np.array(tokens), -np.arange(len(tokens), dtype=np.float32))
+
+
 def drafted(translation, own, tokens, pieces):
     """The guesses of a draft model that is sure of each of these tokens of its own."""
     continuation = translation.continuation(own, tokens)
     for token in pieces:
-        if continuation.take(Leaders([token], [1.0])) is None:
+        if continuation.take(leaders(token)) is None:
             break
     return [guess.token for guess in continuation.guesses]
 

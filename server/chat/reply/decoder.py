@@ -62,6 +62,7 @@ class ReplyDecoder:
         self.promises = setup.promises
         self._answer = [setup.promises.prefill]
         self._sampler = sampler
+        self.foresee = sampler.foresee
         self.scorer = PromptScorer(setup.vocabulary, setup.scored, setup.logprobs or 0) if setup.scored else None
         self._scores_due = self.scorer
         self._hold = StopHold(setup.stop) if setup.stop and setup.logprobs is not None else None

@@ -1,6 +1,7 @@
 import math
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -156,7 +157,35 @@ def test_handing_the_chain_only_the_leaders_changes_no_draw(smollm, order):
     params = SamplingParams(seed=3, min_p=0, top_p=0.5, samplers=order)
     sampler, chain = Sampler(vocabulary, params), SamplerChain(vocabulary, params)
     for logits in rng.normal(0, 2, (50, vocabulary.size)).astype(np.float32):
-        assert sampler.sample(logits) == chain.sample(np.arange(vocabulary.size), logits)
+        sampler.sample(logits)
+        chain.sample(np.arange(vocabulary.size), logits)
+        assert dict(zip(*sampler.distribution(), strict=True)) == pytest.approx(
+            dict(zip(*chain.survivors(), strict=True)), rel=1e-4
+        )
+
+
+def test_draws_are_independent_from_place_to_place_and_from_try_to_try(vocabulary):
+    logits, sampler, runs = row(a=1, b=0.5, c=0), Sampler(vocabulary, UNTRUNCATED), 3000
+    chances = dict(zip(b"abc", np.exp([1, 0.5, 0]) / np.exp([1, 0.5, 0]).sum(), strict=True))
+    seen, before = Counter(), sampler.sample(logits)
+    for _ in range(runs):
+        sampler.accept(before)
+        first, second = sampler.sample(logits), sampler.sample(logits)
+        seen[before, first, second] += 1
+        before = first
+    expected = {cell: runs * math.prod(map(chances.get, cell)) for cell in product(b"abc", repeat=3)}
+    assert sum((seen[cell] - count) ** 2 / count for cell, count in expected.items()) < 26 + 4 * math.sqrt(2 * 26)
+
+
+def test_a_drafter_with_the_targets_own_logits_foresees_every_draw(vocabulary):
+    logits, tokens = row(a=1, b=0.8, c=0.5, d=-3), np.array(list(b"abcd"))
+    sampler = Sampler(vocabulary, replace(UNTRUNCATED, temperature=0.7, min_p=0.05))
+    foreseen, drawn = [tokens[sampler.foresee(ahead, tokens, logits[tokens]).argmax()] for ahead in range(300)], []
+    for _ in foreseen:
+        drawn.append(sampler.sample(logits))
+        sampler.accept(drawn[-1])
+    assert foreseen == drawn
+    assert set(drawn) == set(b"abc")
 
 
 @pytest.mark.parametrize(

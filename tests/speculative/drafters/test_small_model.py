@@ -5,11 +5,10 @@ from unittest.mock import patch
 import pytest
 
 from speculative import LoadError, SamplingParams, Vocabulary, Work
-from speculative.drafters.model_guess import Leaders
 from speculative.llama.context import Context
 from tests.support.drafters import model_drafter, record_drafts
 from tests.support.engines import begin, complete, finish, load, random_prompt
-from tests.support.seams import drafted, hold_the_seams, through_text
+from tests.support.seams import drafted, hold_the_seams, leaders, through_text
 
 FIXED = {"spec_type": "draft-simple", "spec_policy": "fixed"}
 
@@ -64,14 +63,14 @@ def test_a_line_break_that_the_target_has_written_may_still_grow_into_its_indent
     continuation = translation.continuation(own, list(b"def f():\n"))
 
     assert continuation.context == own[:-1]
-    assert continuation.take(Leaders([other, indented], [1.0, 0.5])) == indented
-    assert continuation.take(Leaders([word], [1.0])) == word
+    assert continuation.take(leaders(other, indented)) == indented
+    assert continuation.take(leaders(word)) == word
     assert bytes(guess.token for guess in continuation.guesses) == b"    return"
 
 
 def test_it_does_not_guess_what_would_have_joined_the_targets_last_token(letters, words):
     continuation = through_text(words, letters).continuation(list(b"the cat"), words.tokenize("the cat"))
-    assert continuation.take(Leaders(list(b"s,"), [1.0, 0.5])) == ord(",")
+    assert continuation.take(leaders(*b"s,")) == ord(",")
 
 
 def test_a_real_model_drafts_bytes_that_it_has_seen_and_a_seed_keeps_its_text(models, smollm):
@@ -132,3 +131,11 @@ def test_an_optional_draft_model_that_does_not_load_is_left_out(models, caplog):
     engine = load(models / "gemma3.gguf", spec_draft_optional=True, **settings)
     assert engine._model_drafters == []
     assert "Going on without the draft model" in caplog.text
+
+
+def test_sharing_the_requests_noise_a_model_drafts_all_that_it_samples_itself(models):
+    path, params = models / "llama.gguf", SamplingParams(seed=1, temperature=4, top_k=10, top_p=1, min_p=0)
+    engine, prompt = load(path, spec_draft_model=path, **FIXED), random_prompt(30)
+    text, counts = complete(engine, prompt, 80, params), engine.totals.tokens
+    assert counts.accepted == counts.drafted != {}
+    assert text[:10] != complete(engine, prompt, 10)

@@ -1,6 +1,13 @@
 """Modelled cards, and the policy on each against the best fixed draft length. No real card gave these curves."""
 
-from tests.speculative.policy.simulation import Guesser, ModelGuesser, Simulation, best_fixed, experts_on_the_cpu
+from tests.speculative.policy.simulation import (
+    DoubtingGuesser,
+    Guesser,
+    ModelGuesser,
+    Simulation,
+    best_fixed,
+    experts_on_the_cpu,
+)
 
 # A pass takes 8 ms. A checkpoint that goes to the host takes two passes to save.
 CARDS = {
@@ -14,6 +21,8 @@ MODELS = {"dense": {}, "hybrid": HYBRID, "hybrid with four slots": {**HYBRID, "n
 DRAFTERS = {
     "head": (lambda: ModelGuesser(0.75, cost=0.08, n_max=3), (0, 1, 2, 3)),
     "draft model": (lambda: ModelGuesser(0.85, cost=0.1), (0, 1, 2, 3, 5, 8)),
+    # Its 30 thin layers cost a card far more than their weights suggest.
+    "universal drafter": (lambda: DoubtingGuesser(cost=0.18), (0, 1, 2, 3, 5)),
     "copying": (lambda: Guesser(0.97, prior=0.9), (0, 3, 7, 15, 31, 63)),
     "guessing": (lambda: Guesser(0.5, prior=0.6), (0, 1, 2, 3, 7)),
 }

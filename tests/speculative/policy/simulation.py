@@ -102,11 +102,40 @@ class ModelGuesser(Guesser, ModelDrafter):
             self.machine.seconds += PASS * self.cost
             for sequence in going:
                 drafts[sequence].append(whole[sequence][len(drafts[sequence])])
-            going = [each for each in going if goes_on(each, drafts[each]) and len(drafts[each]) < len(whole[each])]
+            going = [each for each in going if len(drafts[each]) < len(whole[each])]
+            if going and not goes_on({each: drafts[each] for each in going}):
+                break
         return drafts
 
     def close(self):
         pass
+
+
+class DoubtingGuesser(ModelGuesser):
+    """As SmolLM2-135M before a model of another family: right about half of the time, and it knows when it is sure."""
+
+    CHANCES = (0.15, 0.2, 0.3, 0.35, 0.5, 0.85, 0.95)
+
+    def __init__(self, cost, backlog_row=0.0):
+        super().__init__(None, cost)
+        self.backlog_row, self.read = backlog_row, {}
+
+    def begin(self, sequence):
+        self.read[sequence.id] = -200 if self.backlog_row else 0
+
+    def unread(self, sequence):
+        return min(200, len(sequence.tokens) - self.read[sequence.id])
+
+    def propose(self, sequence, limit):
+        self.machine.seconds += PASS * self.backlog_row * max(0, self.unread(sequence) - 9)
+        start = self.read[sequence.id] = len(sequence.tokens)
+        guesses = []
+        for at in range(start, start + min(limit, self.n_max)):
+            kind = int(len(self.CHANCES) * _DICE[-at - 9000 * sequence.id])
+            guesses.append(
+                Guess(truth(at) + (_DICE[at + 9000 * sequence.id] >= self.CHANCES[kind]), kind, self.CHANCES[kind])
+            )
+        return guesses
 
 
 class Simulation:

@@ -8,7 +8,15 @@ import pytest
 from speculative import Work
 from speculative.drafters.base import Guess
 from speculative.policy.acceptance import Acceptance
-from tests.speculative.policy.simulation import CURVES, PASS, Guesser, ModelGuesser, Simulation, best_fixed
+from tests.speculative.policy.simulation import (
+    CURVES,
+    PASS,
+    DoubtingGuesser,
+    Guesser,
+    ModelGuesser,
+    Simulation,
+    best_fixed,
+)
 
 FIXED = {"spec_policy": "fixed"}
 
@@ -185,3 +193,27 @@ def test_one_stalled_draft_does_not_price_its_drafter_out(make, call):
     stalled.run(300)
     steady.run(300)
     assert stalled.machine.seconds - stall < 1.05 * steady.machine.seconds
+
+
+def test_stopping_at_the_first_doubt_beats_every_fixed_length():
+    fixed = best_fixed("flat", lambda: DoubtingGuesser(0.15), (0, 1, 2, 3, 5), tokens=1500)
+    assert Simulation("flat", DoubtingGuesser(0.15)).run(1500) > 1.03 * fixed
+
+
+def test_what_a_drafter_pays_before_its_first_guess_does_not_shorten_its_drafts():
+    class Fed(ModelGuesser):
+        def propose_all(self, limits, goes_on):
+            self.machine.seconds += 0.3 * PASS
+            return super().propose_all(limits, goes_on)
+
+    fixed = best_fixed("cpu", lambda: Fed(0.85, cost=0.03, n_max=3), (1, 2, 3))
+    assert Simulation("cpu", Fed(0.85, cost=0.03, n_max=3)).run() > 0.97 * fixed
+
+
+def test_a_backlog_is_read_for_a_long_reply_and_not_for_a_short_one():
+    simulation = Simulation("flat", DoubtingGuesser(0.05, backlog_row=0.03))
+    # The first requests teach it the price.
+    simulation.run(200), simulation.run(200)
+    assert simulation.run(6) > 0.97
+    # The backlog costs six passes, and waiting for it as many again, of about 200.
+    assert simulation.run(300) > 0.92 * Simulation("flat", DoubtingGuesser(0.05)).run(300)
