@@ -64,6 +64,8 @@ public:
         });
     }
 
+    bool has_one_tile() const { return op_.op == Op::MUL_MAT && n_matrices_ == 1 && 0 < n_columns && n_columns <= TILE; }
+
     int64_t n_columns;
     int64_t n_tiles = 0;
     Column* columns;
@@ -102,10 +104,12 @@ class Product {
     static constexpr Layout LAYOUT = Format::LAYOUT;
     static constexpr int64_t BLOCK_BYTES = int64_t{LAYOUT.bytes} * LANES;
     static constexpr int PARTS = LAYOUT.values / Activations::VALUES;
-    // Far enough for memory's latency, and near enough to stay in the first-level cache.
-    static constexpr intptr_t PREFETCH_BYTES = 2048;
+    // Far enough that memory stays busy while several tokens are multiplied, and near enough for the first-level cache.
+    static constexpr intptr_t PREFETCH_BYTES = 6144;
     // A job's weights: enough to pay for fetching its activations.
     static constexpr int64_t JOB_BYTES = 256 << 10;
+    // Each thread rounds so many activations for itself in less time than it would wait for the others.
+    static constexpr int64_t FEW_ACTIVATIONS = 4096;
 
 public:
     Product(const Tensor& op, int thread, int threads, Scratch& scratch)
@@ -114,22 +118,33 @@ public:
           blocks_(weights_.ne[0] / LAYOUT.values),
           parts_(weights_.ne[0] / Activations::VALUES),
           tiling_(op, thread, threads, scratch),
-          activations_(scratch.take<Activations>(tiling_.n_columns * parts_)),
+          is_small_(tiling_.has_one_tile() && tiling_.n_columns * weights_.ne[0] <= FEW_ACTIVATIONS &&
+                    static_cast<int64_t>(weights_.nb[2]) <= 2 * JOB_BYTES * threads),
+          activations_(is_small_ ? scratch.take_own<Activations>(tiling_.n_columns * parts_, thread, threads)
+                                 : scratch.take<Activations>(tiling_.n_columns * parts_)),
           panel_(scratch.take_own<char>(blocks_ * BLOCK_BYTES, thread, threads)) {}
 
     void run(const Team& team) {
         tiling_.build(team.index == 0);
         const int64_t n_tiles = tiling_.n_tiles, panels = divide_up(weights_.ne[1], LANES);
-        round_activations(team);
-        const int64_t fair = panels * n_tiles / (int64_t{4} * team.size);
+        if (is_small_) {
+            ask_for_start(tiling_.tiles[0], team.first(panels));
+            round_activations(0, parts_);
+            return multiply_panels(tiling_.tiles[0], team.first(panels), team.last(panels));
+        }
+        // Memory is fastest in one long run, so with one tile each thread starts on most of its share.
+        const bool streams = tiling_.has_one_tile() && skipped_.first == skipped_.last;
+        const int64_t lead = streams ? panels * 3 / 4 / team.size : 0, rest = panels - lead * team.size;
+        if (lead) ask_for_start(tiling_.tiles[0], lead * team.index);
+        round_activations(team.first(parts_), team.last(parts_));
+        const int64_t fair = rest * n_tiles / (int64_t{lead ? 2 : 4} * team.size), leads = lead ? team.size : 0;
         const int64_t length = std::max<int64_t>(1, std::min(fair, JOB_BYTES / (blocks_ * BLOCK_BYTES)));
-        team.deal(divide_up(panels, length) * n_tiles, [&](int64_t job) {
-            const Tile& tile = tiling_.tiles[job % n_tiles];
-            const int64_t first = job / n_tiles * length;
-            for (int64_t panel = first; panel < std::min(panels, first + length); panel++) {
-                const bool wanted = panel * LANES < skipped_.first || (panel + 1) * LANES > skipped_.last;
-                wanted ? multiply(tile, panel * LANES) : skip(tile, panel * LANES);
-            }
+        team.deal(leads + divide_up(rest, length) * n_tiles, [&](int64_t job) {
+            if (job < leads) return multiply_panels(tiling_.tiles[0], lead * job, lead * (job + 1));
+            const Tile& tile = tiling_.tiles[(job - leads) % n_tiles];
+            const int64_t first = lead * leads + (job - leads) / n_tiles * length;
+            ask_for_start(tile, first);
+            multiply_panels(tile, first, std::min(panels, first + length));
         });
     }
 
@@ -151,12 +166,23 @@ public:
     }
 
 private:
-    void round_activations(const Team& team) {
+    void ask_for_start(const Tile& tile, int64_t panel) const {
+        const char* start = tile.matrix + panel * LANES * weights_.nb[1];
+        for (intptr_t at = 0; at < PREFETCH_BYTES; at += CACHE_LINE) prefetch(start, at);
+    }
+
+    void multiply_panels(const Tile& tile, int64_t first, int64_t last) const {
+        for (int64_t row = first * LANES; row < last * LANES; row += LANES) {
+            row < skipped_.first || row + LANES > skipped_.last ? multiply(tile, row) : skip(tile, row);
+        }
+    }
+
+    void round_activations(int64_t first, int64_t last) {
         for (int64_t index = 0; index < tiling_.n_tiles; index++) {
             const Tile& tile = tiling_.tiles[index];
             for (int t = 0; t < tile.tokens; t++) {
                 const float* input = tiling_.columns[tile.first + t].input;
-                for (int64_t part = team.first(parts_), last = team.last(parts_); part < last; part++) {
+                for (int64_t part = first; part < last; part++) {
                     activations_[tile.first * parts_ + part * tile.tokens + t].fill(input + part * Activations::VALUES);
                 }
             }
@@ -234,6 +260,8 @@ private:
     SkippedRows skipped_;
     int64_t blocks_, parts_;
     Tiling tiling_;
+    // Too small to share its activations or to deal its panels out, either of which makes the threads wait.
+    bool is_small_;
     Activations* activations_;
     char* panel_;
 };
