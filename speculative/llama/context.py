@@ -11,6 +11,7 @@ import llama_cpp
 import numpy as np
 
 from speculative.errors import EvaluationError, InputError, LoadError, MemoryFullError, OutOfStepError
+from speculative.kernels.positions import show_positions
 from speculative.llama.adapters import apply_adapters
 from speculative.llama.assertions import surviving
 from speculative.llama.model import Model
@@ -65,6 +66,8 @@ class Context:
         self._batch: Any = llama_cpp.llama_batch_ext_init(handle)
         # The finaliser holds what must outlive this context.
         self._owners: list[object] = [model, head_of, threads]
+        if model.kernels.ours:
+            self._owners += show_positions(llama_cpp.llama_cpp._lib, self._memory)
         self._free = weakref.finalize(self, _free, handle, self._batch, self._owners)
         self.traits = replace(_read_traits(model, handle, params), pipelined=pipelined)
         if threads:

@@ -10,6 +10,7 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
 from speculative.fit.kernels import Kernels
+from speculative.kernels.positions import CellPositions
 from speculative.llama.ggml import Pointer, bind
 from speculative.llama.runtime import installed_kernels
 
@@ -48,7 +49,7 @@ class Operations:
         self._held.callback(ggml, "backend_free", self._backend)
         ggml("backend_cpu_set_n_threads", self._backend, threads)
         self._context = self._new_context()
-        self._graphs = {}
+        self._graphs, self._shown = {}, []
 
     def __enter__(self):
         return self
@@ -68,6 +69,12 @@ class Operations:
             self._allocate(context, buffer)
             ggml("backend_tensor_set", tensor, array.ctypes.data, 0, array.nbytes)
         return tensor
+
+    def show_positions(self, keys, positions):
+        """`positions` are [stream, cell]."""
+        positions = np.ascontiguousarray(positions, np.int32)
+        arrays, stream_bytes = [row.ctypes.data for row in positions], ggml("nbytes", keys) // len(positions)
+        self._shown += [positions, CellPositions.attached(keys, stream_bytes, positions.shape[1], arrays)]
 
     def op(self, name, *arguments):
         return ggml(name, self._context, *arguments)

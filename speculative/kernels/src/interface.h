@@ -20,11 +20,14 @@ struct Team {
     void* pool;
     PoolFunctions functions;
 
-    // Waits for all threads, then deals `count` jobs out to them as they become free.
-    template <class Do>
-    void deal(int64_t count, Do job) const {
+    void meet() const {
         if (index == 0) functions.chunk_set(pool, size);
         functions.barrier(pool);
+    }
+
+    // Once they have met: deals `count` jobs out to the threads, in order, as they become free.
+    template <class Do>
+    void deal(int64_t count, Do job) const {
         for (int64_t next = index; next < count; next = functions.chunk_add(pool, 1)) job(next);
     }
 

@@ -76,6 +76,8 @@ constexpr Kernels KERNELS{
     [](const Tensor& weight) { multiplier_of(weight.type)->unpack(weight); },
 };
 
+FORERUN_EXPORT int64_t forerun_cells_read() { return cells_read; }
+
 FORERUN_EXPORT const Kernels* forerun_kernels() { return &KERNELS; }
 
 }  // namespace forerun

@@ -64,7 +64,9 @@ public:
         });
     }
 
-    bool has_one_tile() const { return op_.op == Op::MUL_MAT && n_matrices_ == 1 && 0 < n_columns && n_columns <= TILE; }
+    bool has_one_tile() const {
+        return op_.op == Op::MUL_MAT && n_matrices_ == 1 && 0 < n_columns && n_columns <= TILE;
+    }
 
     int64_t n_columns;
     int64_t n_tiles = 0;
@@ -139,6 +141,7 @@ public:
         round_activations(team.first(parts_), team.last(parts_));
         const int64_t fair = rest * n_tiles / (int64_t{lead ? 2 : 4} * team.size), leads = lead ? team.size : 0;
         const int64_t length = std::max<int64_t>(1, std::min(fair, JOB_BYTES / (blocks_ * BLOCK_BYTES)));
+        team.meet();
         team.deal(leads + divide_up(rest, length) * n_tiles, [&](int64_t job) {
             if (job < leads) return multiply_panels(tiling_.tiles[0], lead * job, lead * (job + 1));
             const Tile& tile = tiling_.tiles[(job - leads) % n_tiles];
@@ -173,7 +176,7 @@ private:
 
     void multiply_panels(const Tile& tile, int64_t first, int64_t last) const {
         for (int64_t row = first * LANES; row < last * LANES; row += LANES) {
-            row < skipped_.first || row + LANES > skipped_.last ? multiply(tile, row) : skip(tile, row);
+            row<skipped_.first || row + LANES> skipped_.last ? multiply(tile, row) : skip(tile, row);
         }
     }
 

@@ -15,6 +15,7 @@ from tests.support.operations import Operations, ggml, random_weights
 ROWS = (1, 4, 16, 256)
 # Each operation runs over so many bytes of different weights or cells that no cache holds them.
 BYTES = 128 << 20
+DEEP = 32768
 # What ggml packs on x86-64, and so is timed in its own packed form.
 REPACKED = (Type.Q4_0, Type.Q4_K, Type.IQ4_NL, Type.MXFP4)
 rng = np.random.default_rng(0)
@@ -42,17 +43,16 @@ def experts(kind, packed, ops, ours):
         yield [ops.op("mul_mat_id", matrices, x, ops.tensor(ids)) for ids in chosen]
 
 
-def attention(heads, kv_heads, width, kind, ops, _):
-    depth = 2048
-    cells = [random_weights(rng, kind, (depth, kv_heads, width)) for _ in range(2)]
-    layers = [
-        [ops.op("permute", ops.tensor(each, kind), 0, 2, 1, 3) for each in cells]
-        for _ in range(BYTES // 2 // cells[0].nbytes)
-    ]
+def attention(heads, kv_heads, width, kind, depth, ops, _):
+    cells, layers = [random_weights(rng, kind, (depth, kv_heads, width)) for _ in range(2)], []
+    for _ in range(max(2, BYTES // 2 // cells[0].nbytes)):
+        keys, values = (ops.tensor(each, kind) for each in cells)
+        ops.show_positions(keys, [np.arange(depth)])
+        layers.append([ops.op("permute", each, 0, 2, 1, 3) for each in (keys, values)])
     for rows in ROWS:
         q = ops.op("permute", ops.tensor(floats(rows, heads, width)), 0, 2, 1, 3)
         mask = ops.tensor(np.triu(np.full((rows, depth), -np.inf, np.float16), depth - rows + 1))
-        used = layers[: 2 if rows > 16 else None]
+        used = layers[: 1 + (depth < DEEP) if rows > 16 else None]
         yield [ops.op("flash_attn_ext", q, k, v, mask, width**-0.5, 0.0, 0.0) for k, v in used]
 
 
@@ -76,9 +76,14 @@ CASES = {
     "product q8_0, unpacked": partial(product, Type.Q8_0, False),
     "experts q4_K": partial(experts, Type.Q4_K, True),
     "experts q4_K, unpacked": partial(experts, Type.Q4_K, False),
-    "attention 32/32 x 64 f16": partial(attention, 32, 32, 64, Type.F16),
-    "attention 24/4 x 256 f16": partial(attention, 24, 4, 256, Type.F16),
-    "attention 32/8 x 128 q8_0": partial(attention, 32, 8, 128, Type.Q8_0),
+    "attention 32/32 x 64 f16": partial(attention, 32, 32, 64, Type.F16, 2048),
+    "attention 24/4 x 256 f16": partial(attention, 24, 4, 256, Type.F16, 2048),
+    "attention 32/8 x 128 q8_0": partial(attention, 32, 8, 128, Type.Q8_0, 2048),
+    # SmolLM3-3B, Qwen3.5-27B and Qwen3.5-35B-A3B.
+    "deep 16/4 x 128 f16": partial(attention, 16, 4, 128, Type.F16, DEEP),
+    "deep 24/4 x 256 f16": partial(attention, 24, 4, 256, Type.F16, DEEP),
+    "deep 16/2 x 256 f16": partial(attention, 16, 2, 256, Type.F16, DEEP),
+    "deep 24/4 x 256 q8_0": partial(attention, 24, 4, 256, Type.Q8_0, DEEP),
     "delta net": delta_net,
     "convolution": convolution,
 }
