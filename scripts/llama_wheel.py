@@ -24,8 +24,14 @@ CPU_TARGETS = ("native", "portable")
 # With video on, mtmd would hand any file that it does not know to ffmpeg.
 _SHORT_BUILD_ARGS = ("-DLLAVA_BUILD=ON", "-DMTMD_VIDEO=OFF", "-DCMAKE_SKIP_INSTALL_ALL_DEPENDENCY=ON")
 _SHORT_BUILD_VARIABLES = {"SKBUILD_BUILD_TARGETS": "mtmd", "SKBUILD_INSTALL_TARGETS": "install/local"}
-# With GGML_NATIVE off and these unnamed, a build can end up scalar. Each maps to its name in /proc/cpuinfo.
-_PORTABLE_X86 = {"SSE42": "sse4_2", "AVX": "avx", "AVX2": "avx2", "FMA": "fma", "F16C": "f16c", "BMI2": "bmi2"}
+# With GGML_NATIVE off and these unnamed, a build can end up scalar. Each maps to its names in /proc/cpuinfo.
+_PORTABLE = {
+    "x86_64": {
+        f"{name.upper().replace('_', '')}=ON": name for name in ("sse4_2", "avx", "avx2", "fma", "f16c", "bmi2")
+    },
+    # Every Mac with Apple's chips has these, as has every Graviton from the second on, and the Raspberry Pi 5.
+    "aarch64": {"CPU_ARM_ARCH=armv8.2-a+dotprod+fp16": "asimddp asimdhp"},
+}
 _VECTOR_FEATURE = re.compile(r"sse4_2|avx.*|amx.*|fma|f16c|bmi2|asimd.*|sve.*|sme2?|i8mm|bf16")
 _COMPILER_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS", "CUDACXX")
 
@@ -115,9 +121,9 @@ def make_recipe(requirement: str, backend: str, cpu_target: str, user_args: str,
         features = machine.features
         environment += [machine.cpu, *(machine.nvidia_gpus if backend == "cuda" else ())]
     else:
-        sets = _PORTABLE_X86 if machine.architecture == "x86_64" else {}
-        args += ["-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in sets)]
-        features = tuple(sets.values())
+        sets = _PORTABLE.get(machine.architecture, {})
+        args += ["-DGGML_NATIVE=OFF", *(f"-DGGML_{switch}" for switch in sets)]
+        features = tuple(feature for needed in sets.values() for feature in needed.split())
     # CMake takes the last value of a switch, so the user's own go last.
     return Recipe(requirement, backend, " ".join([*args, user_args]).strip(), features, tuple(environment))
 

@@ -11,7 +11,10 @@ from speculative.settings.loading import ModelSettings
 
 # What our kernels read, as ggml names it. Other types are left to ggml's.
 WEIGHT_TYPES = frozenset(
-    ("f32", "f16", "bf16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q4_K", "q5_K", "q6_K", "iq4_nl", "iq4_xs", "mxfp4")
+    (
+        *("f32", "f16", "bf16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_K", "q3_K", "q4_K", "q5_K", "q6_K"),
+        *("iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "iq4_nl", "iq4_xs", "mxfp4"),
+    )
 )
 READ_CACHE_TYPES = frozenset(("f16", "bf16", "q8_0"))
 # Packed weights cannot be paged out, so they must leave room for a context.
@@ -34,6 +37,10 @@ class Kernels:
     def ours(self) -> bool:
         return self.name != "ggml"
 
+    @property
+    def packs(self) -> bool:
+        return self.ours and not self.beside_device
+
 
 GGML = Kernels("ggml", "as set")
 
@@ -55,6 +62,11 @@ def choose_kernels(settings: ModelSettings, machine: Machine, weights: int, besi
     if not settings.repack:
         return Kernels("ggml", "--no-repack")
     return Kernels(usable[-1], "Forerun's, the fastest that this CPU has", beside_device)
+
+
+def attention_scratch(kernels: Kernels, sizes: Sizes, threads: int) -> int:
+    """A little more than `Attention` in kernels/src takes: a block's scores and a list of cells for each thread."""
+    return threads * (5 * MIB // 4 + 12 * sizes.n_ctx_seq) + 16 * sizes.n_ctx if kernels.ours else 0
 
 
 def why_bits_vary(kernels: Kernels, shape: Shape, placement: Placement, sizes: Sizes) -> str:

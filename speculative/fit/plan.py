@@ -12,7 +12,7 @@ from speculative.fit.choices import (
     keeps_checkpoints_on_device,
     trained_context,
 )
-from speculative.fit.kernels import READ_CACHE_TYPES, Kernels, choose_kernels
+from speculative.fit.kernels import READ_CACHE_TYPES, Kernels, attention_scratch, choose_kernels
 from speculative.fit.machine import HOST, MIB, Device, Machine
 from speculative.fit.placement import Placement, choose_devices, expert_layers, read_overrides
 from speculative.fit.projector import ProjectorPart
@@ -138,6 +138,7 @@ class Plan:
             context_usage(target.shape, target.placement, self.sizes),
             {place: Usage(drafters=part.total) for place, part in add_up(*drafters).items()},
             adapter_usage(self.adapters, target.shape, target.placement),
+            {HOST: Usage(scratch=attention_scratch(self.kernels, self.sizes, max(self.threads)))},
             {place: Usage(embedding=part.total) for place, part in embedding.items()},
         )
         usage = spread(usage, target.placement) if self.settings.split_mode == "tensor" else usage
@@ -145,11 +146,16 @@ class Plan:
         return add_up(usage, {projector.place: Usage(projector=projector.nbytes)}) if projector else usage
 
     @property
+    def load_mode(self) -> str:
+        """Weights that our kernels pack are a copy. To lock their file too would take twice the memory."""
+        mode = self.settings.effective_load_mode
+        return "mlock" if mode == "mmap+mlock" and self.kernels.packs else mode
+
+    @property
     def mapped_bytes(self) -> int:
         """The most of its weights that the CPU reads from their file's pages, which the system counts as free."""
         copied = self.settings.effective_load_mode in ("none", "mlock", "mmap+mlock", "dio")
-        packed = self.kernels.ours and not self.kernels.beside_device
-        return 0 if copied or packed else _host_weights(self.target, self.draft)
+        return 0 if copied or self.kernels.packs else _host_weights(self.target, self.draft)
 
     @property
     def pipelined(self) -> bool:

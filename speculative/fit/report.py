@@ -19,6 +19,7 @@ _KINDS = {
     "projector": "projector",
     "adapters": "adapters",
     "embedding": "embedding context",
+    "scratch": "scratch",
 }
 
 

@@ -86,6 +86,8 @@ class Usage:
     adapters: int = 0
     # The second context of a model that writes and also embeds.
     embedding: int = 0
+    # What our kernels take beside the compute buffer, which llama.cpp does not report.
+    scratch: int = 0
 
     @property
     def total(self) -> int:

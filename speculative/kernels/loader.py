@@ -1,15 +1,19 @@
 """Hooks the compiled kernels into the ggml that is loaded, if it is the one that they were written for."""
 
 import ctypes
+import logging
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from ctypes import CDLL, CFUNCTYPE, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from speculative.fit.kernels import Kernels
+from speculative.fit.machine import usable_cores
 from speculative.kernels.builds import INSTRUCTION_SETS, library_name
+
+log = logging.getLogger(__name__)
 
 FOLDER = Path(__file__).parent
 
@@ -24,8 +28,9 @@ _FUNCTIONS = (
     "ggml_barrier",
     "ggml_threadpool_chunk_set",
     "ggml_threadpool_chunk_add",
+    "ggml_get_type_traits",
 )
-_NO_PACKING, _FROM_COPY, _FROM_MAPPED_FILE = range(3)
+_NO_PACKING, _FROM_COPY, _FROM_MAPPED_FILE, _LOCKED = range(4)
 
 
 @dataclass(frozen=True)
@@ -41,9 +46,14 @@ class Installed:
     def instruction_sets(self) -> tuple[str, ...]:
         return tuple(self.tables)
 
-    def loading(self, kernels: Kernels, *, mapped: bool) -> AbstractContextManager[None]:
+    @contextmanager
+    def loading(self, kernels: Kernels, *, mapped: bool, locked: bool = False) -> Iterator[None]:
         """Weights that are loaded meanwhile are packed, and if they came from a `mapped` file its pages are let go."""
-        return self._selected(kernels, _FROM_MAPPED_FILE if mapped else _FROM_COPY)
+        packing = _FROM_MAPPED_FILE if mapped else _LOCKED if locked else _FROM_COPY
+        with self._selected(kernels, packing, usable_cores()):
+            yield
+            if self.hook and kernels.ours and packing == _LOCKED and not self.hook.forerun_locked():
+                log.warning("The weights could not all be locked in RAM. Raise the limit that `ulimit -l` shows.")
 
     @contextmanager
     def computing(self, kernels: Kernels, n_vocab: int = 0, unwanted: range = range(0)) -> Iterator[None]:
@@ -54,15 +64,15 @@ class Installed:
             yield
 
     @contextmanager
-    def _selected(self, kernels: Kernels, packing: int) -> Iterator[None]:
+    def _selected(self, kernels: Kernels, packing: int, threads: int = 1) -> Iterator[None]:
         if not self.hook or not kernels.ours:
             yield
             return
-        self.hook.forerun_select(c_void_p(self.tables[kernels.name]), packing, kernels.beside_device)
+        self.hook.forerun_select(c_void_p(self.tables[kernels.name]), packing, threads, kernels.beside_device)
         try:
             yield
         finally:
-            self.hook.forerun_select(None, _NO_PACKING, False)
+            self.hook.forerun_select(None, _NO_PACKING, 1, False)
 
 
 def install(ggml: CDLL, bindings: str) -> Installed:

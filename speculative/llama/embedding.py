@@ -17,6 +17,7 @@ from speculative.llama.assertions import surviving
 from speculative.llama.model import Model
 from speculative.llama.runtime import collected_errors, first_cause, installed_kernels
 from speculative.llama.segments import SegmentRows
+from speculative.llama.threads import dismiss_team
 from speculative.settings.embedding import Pooling
 
 Vector = NDArray[np.float32]
@@ -80,6 +81,7 @@ class EmbeddingContext:
                 raise EvaluationError(f"llama.cpp failed to evaluate a pass (code {code}).")
             return self._results(passages)
         finally:
+            dismiss_team()
             if memory:
                 llama_cpp.llama_memory_clear(memory, False)
 

@@ -14,7 +14,7 @@ import llama_cpp
 from speculative.errors import LoadError
 from speculative.fit.kernels import GGML, Kernels
 from speculative.llama.assertions import surviving
-from speculative.llama.params import maps_weights
+from speculative.llama.params import locks_weights, maps_weights
 from speculative.llama.runtime import collected_errors, first_cause, initialise, installed_kernels
 
 
@@ -25,10 +25,9 @@ class Model:
         initialise()
         if not path.is_file():
             raise LoadError(f"The model file {path} does not exist.")
-        mapped = maps_weights(params)
 
         def load() -> Any:
-            with installed_kernels().loading(kernels, mapped=mapped):
+            with installed_kernels().loading(kernels, mapped=maps_weights(params), locked=locks_weights(params)):
                 return llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
 
         with collected_errors() as errors:

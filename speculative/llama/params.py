@@ -36,7 +36,7 @@ def model_values(plan: Plan, part: Part) -> dict[str, Any]:
         # The plan has already left only the main device, and with none at all llama.cpp refuses the other modes.
         "split_mode": settings.split_mode if len(placement.devices) > (part is not plan.target) else "layer",
         "main_gpu": settings.main_gpu if 0 < settings.main_gpu < len(placement.devices) else 0,
-        "load_mode": settings.effective_load_mode,
+        "load_mode": plan.load_mode,
         "lazy_mode": settings.lazy_mode,
         "use_extra_bufts": settings.repack and not plan.kernels.paged,
         "no_host": settings.no_host,
@@ -109,6 +109,10 @@ def model_params(plan: Plan, part: Part) -> llama_cpp.llama_model_params:
 
 def maps_weights(params: llama_cpp.llama_model_params) -> bool:
     return params.load_mode not in (_ENUMS["load_mode"][mode] for mode in ("none", "mlock", "dio"))
+
+
+def locks_weights(params: llama_cpp.llama_model_params) -> bool:
+    return bool(params.load_mode == _ENUMS["load_mode"]["mlock"])
 
 
 def _metadata_entry(key: str, value: int | float | bool | str) -> llama_cpp.llama_model_kv_override:

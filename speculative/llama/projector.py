@@ -19,6 +19,7 @@ from speculative.llama.devices import device_handle
 from speculative.llama.model import Model
 from speculative.llama.params import context_params
 from speculative.llama.runtime import collected_errors, first_cause, installed_kernels, log_callback
+from speculative.llama.threads import dismiss_team
 from speculative.tiles import Embeddings, Layout
 
 # Height, width, and red, green and blue.
@@ -85,8 +86,10 @@ class Projector:
         """`index` is a tile's, in what `measure` gives."""
         mtmd, chunk = _mtmd(), chunks.handles[index]
         with installed_kernels().computing(self._kernels):
-            if mtmd.mtmd_encode_chunk(self._handle, chunk):
-                raise EvaluationError("llama.cpp failed to encode an image.")
+            failed = mtmd.mtmd_encode_chunk(self._handle, chunk)
+        dismiss_team()
+        if failed:
+            raise EvaluationError("llama.cpp failed to encode an image.")
         shape = (mtmd.mtmd_input_chunk_get_n_tokens(chunk), self._width)
         return np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(self._handle), shape).copy()
 

@@ -9,11 +9,15 @@ from ctypes import POINTER, Structure, byref, c_bool, c_int, c_uint32
 from dataclasses import replace
 from typing import Any
 
+import llama_cpp
+
 from speculative.errors import LoadError
 from speculative.llama.ggml import Pointer, bind
 from speculative.settings.threads import MOST_THREADS, Pool
 
 log = logging.getLogger(__name__)
+
+_SOFT_PAUSE = 1  # omp_pause_resource_t
 
 
 class _Params(Structure):
@@ -30,6 +34,17 @@ class _Params(Structure):
 _new = bind("ggml_threadpool_new", Pointer, POINTER(_Params))
 _free = bind("ggml_threadpool_free", None, Pointer)
 _attach = bind("llama_attach_threadpool", None, Pointer, Pointer, Pointer)
+
+
+def dismiss_team() -> None:
+    """End the calling thread's OpenMP helpers, which OpenMP would keep for good.
+
+    Once it has more threads than there are cores, idle or not, those of every other pass sleep at each barrier.
+    """
+    library = llama_cpp.llama_cpp._lib
+    # LLVM's OpenMP has no such rule, and its pause would reach the other threads too.
+    if hasattr(library, "omp_pause_resource_all") and not hasattr(library, "__kmpc_fork_call"):
+        library.omp_pause_resource_all(_SOFT_PAUSE)
 
 
 class ThreadPools:

@@ -120,6 +120,9 @@ def _buffer_types():
 _SCALES = {
     **dict.fromkeys((Type.Q4_0, Type.Q5_0, Type.Q8_0, Type.IQ4_NL, Type.IQ4_XS), (0,)),
     **dict.fromkeys((Type.Q4_1, Type.Q5_1, Type.Q4_K, Type.Q5_K), (0, 2)),
+    **dict.fromkeys((Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S, Type.IQ3_XXS, Type.IQ3_S), (0,)),
+    Type.Q2_K: (80, 82),
+    Type.Q3_K: (108,),
     Type.Q6_K: (208,),
     Type.MXFP4: (),
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 
 #include "vectors.h"
 
@@ -64,6 +65,19 @@ struct Rounded256 {
         unit = round_to_bytes<VALUES>(x, bytes, sixteens);
         for (intptr_t i = 0; i < VALUES / GROUP; i++) {
             sums[i] = static_cast<int16_t>(GROUP == 16 ? sixteens[i] : sixteens[2 * i] + sixteens[2 * i + 1]);
+        }
+    }
+};
+
+struct RoundedToBF16 {
+    static constexpr int VALUES = 8;
+    uint16_t halves[VALUES];
+
+    // To the nearest, and from a tie to the even one.
+    void fill(const float* x) {
+        for (int i = 0; i < VALUES; i++) {
+            const auto bits = std::bit_cast<uint32_t>(x[i]);
+            halves[i] = (std::isnan(x[i]) ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
         }
     }
 };

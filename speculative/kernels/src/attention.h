@@ -121,7 +121,7 @@ private:
                 each_row([&](int row, int64_t token, int64_t own_head) {
                     block_.set_query(row, q_.row<float>(token, own_head, group.stream), mask.of(token));
                 });
-                block_.sum(keys, values, head, heads, group.count);
+                block_.sum({keys, values, head, heads, group.count});
             }
             // Jobs are dealt in the order of their blocks, so the one before this is running or done.
             const std::atomic_ref<int32_t> joined(joined_[index * heads_ + head]);

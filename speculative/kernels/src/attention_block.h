@@ -43,55 +43,24 @@ public:
         rows_[row].mask = mask;
     }
 
-    // Row `head * queries + i` is query i of that head, counted from `first_head`.
-    void sum(const Cache& keys, const Cache& values, int64_t first_head, int heads, int queries) {
-        const int rows = heads * queries;
-        const int64_t room = MOST_ROWS * MOST_CELLS / rows / STRETCH * STRETCH;
-        const auto sweep = [&](const Cache& cache, int64_t start, auto visit) {
-            for (int64_t first = start; first < std::min(seen_.count, start + room); first += STRETCH) {
-                const bool last = first + STRETCH >= seen_.count;
-                const Cache& then = last ? values : cache;
-                const Stretch cells(cache, seen_, first), next(then, seen_, last ? 0 : first + STRETCH);
-                // Many queries take so long that a burst costs them less than asking in every step.
-                const bool paced = next.is_run && queries <= MOST_ROWS / 2;
-                Lookahead ahead(then, next, first_head, heads, paced ? steps_for(queries, cache.width) : 0);
-                for (int head = 0; head < heads; head++) {
-                    if (!paced) ahead.burst(next, STRETCH * head / heads, STRETCH * (head + 1) / heads);
-                    const char* data = cache.at(0, first_head + head);
-                    float* scores = scores_ + (first - start) * rows + intptr_t{head} * queries * STRETCH;
-                    const auto use = [&](auto reader) { ahead = visit(cells, reader, scores, head * queries, ahead); };
-                    const StagedReader staged{cache, data, cells, staged_};
-                    if (queries <= 2 * QUERY_TILE) {
-                        with_direct_reader(cache.type, data, cells, use);
-                    } else if (paced) {
-                        use(staged);
-                    } else {
-                        visit(cells, staged, scores, head * queries, NoLookahead{});
-                    }
-                }
-            }
-        };
-        const auto find_scores = [&](const Stretch& cells, auto reader, float* scores, int row, auto ahead) {
-            return score(cells, reader, scores, row, queries, ahead);
-        };
-        for (int row = 0; row < rows; row++) rows_[row].top = all(-INFINITY);
-        for (int64_t start = 0; start < seen_.count; start += room) sweep(keys, start, find_scores);
-        for (int row = 0; row < rows; row++) settle_top(rows_[row]);
-        // Zero times NaN is NaN, so a cell that only another token sees may spoil the first try.
-        for (const bool skips_zeros : {false, true}) {
-            std::fill_n(outputs_, rows * value_width_, 0.F);
-            for (int row = 0; row < rows; row++) rows_[row].total = Longs{};
-            for (int64_t start = 0; start < seen_.count; start += room) {
-                if (skips_zeros || seen_.count > room) sweep(keys, start, find_scores);
-                sweep(values, start, [&](const Stretch& cells, auto reader, float* scores, int row, auto ahead) {
-                    weigh(scores, row, queries);
-                    if (!skips_zeros) return gather(cells, reader, scores, row, queries, ahead);
-                    gather_seen(cells, reader, scores, row, queries);
-                    return ahead;
-                });
-            }
-            if (all_finite(outputs_, rows * value_width_)) break;
-        }
+    // Some KV heads, each with so many queries. Row `head * queries + i` is query i of a head, counted from the first.
+    struct Work {
+        Cache keys, values;
+        int64_t first_head;
+        int heads, queries;
+
+        int rows() const { return heads * queries; }
+        // The cells whose scores can be kept.
+        int64_t room() const { return MOST_ROWS * MOST_CELLS / rows() / STRETCH * STRETCH; }
+    };
+
+    void sum(const Work& work) {
+        for (int row = 0; row < work.rows(); row++) rows_[row].top = all(-INFINITY);
+        for (int64_t start = 0; start < seen_.count; start += work.room()) find_scores(work, start);
+        for (int row = 0; row < work.rows(); row++) settle_top(rows_[row]);
+        sum_values(work, false);
+        // Zero times NaN is NaN, so a cell that only another token sees may have spoilt an output.
+        if (!all_finite(outputs_, work.rows() * value_width_)) sum_values(work, true);
     }
 
     // The row's sum of weighted values is at `values_of`.
@@ -110,6 +79,53 @@ private:
         const uint16_t* mask;
         float greatest;
     };
+
+    void find_scores(const Work& work, int64_t start) {
+        sweep(work, work.keys, start, [&](const Stretch& cells, auto reader, float* scores, int row, auto ahead) {
+            return score(cells, reader, scores, row, work.queries, ahead);
+        });
+    }
+
+    void sum_values(const Work& work, bool skips_zeros) {
+        std::fill_n(outputs_, work.rows() * value_width_, 0.F);
+        for (int row = 0; row < work.rows(); row++) rows_[row].total = Longs{};
+        for (int64_t start = 0; start < seen_.count; start += work.room()) {
+            if (skips_zeros || seen_.count > work.room()) find_scores(work, start);
+            sweep(work, work.values, start, [&](const Stretch& cells, auto reader, float* scores, int row, auto ahead) {
+                weigh(scores, row, work.queries);
+                if (!skips_zeros) return gather(cells, reader, scores, row, work.queries, ahead);
+                gather_seen(cells, reader, scores, row, work.queries);
+                return ahead;
+            });
+        }
+    }
+
+    // Visits each head of each stretch from `start` on, as far as there is room for their scores.
+    void sweep(const Work& work, const Cache& cache, int64_t start, auto visit) {
+        const int heads = work.heads, queries = work.queries;
+        for (int64_t first = start; first < std::min(seen_.count, start + work.room()); first += STRETCH) {
+            const bool last = first + STRETCH >= seen_.count;
+            const Cache& then = last ? work.values : cache;
+            const Stretch cells(cache, seen_, first), next(then, seen_, last ? 0 : first + STRETCH);
+            // Many queries take so long that a burst costs them less than asking in every step.
+            const bool paced = next.is_run && queries <= MOST_ROWS / 2;
+            Lookahead ahead(then, next, work.first_head, heads, paced ? steps_for(queries, cache.width) : 0);
+            for (int head = 0; head < heads; head++) {
+                if (!paced) ahead.burst(next, STRETCH * head / heads, STRETCH * (head + 1) / heads);
+                const char* data = cache.at(0, work.first_head + head);
+                float* scores = scores_ + (first - start) * work.rows() + intptr_t{head} * queries * STRETCH;
+                const auto use = [&](auto reader) { ahead = visit(cells, reader, scores, head * queries, ahead); };
+                const StagedReader staged{cache, data, cells, staged_};
+                if (queries <= 2 * QUERY_TILE) {
+                    with_direct_reader(cache.type, data, cells, use);
+                } else if (paced) {
+                    use(staged);
+                } else {
+                    visit(cells, staged, scores, head * queries, NoLookahead{});
+                }
+            }
+        }
+    }
 
     // The lookahead goes in and out by value, so that it stays in registers.
     template <class Ahead>

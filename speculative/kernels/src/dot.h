@@ -26,9 +26,15 @@ INLINE Words byte_as_factor(Words bytes, int i) { return pick_bytes(bytes, i, -1
 INLINE Words half_as_factor(Words halves, int i) { return pick_bytes(halves, 2 * i, 2 * i + 1, 2 * i, 2 * i + 1); }
 #endif
 
-// A block's codes, unpacked on demand. Their offsets and shifts must be constants, so all loops are unrolled.
+// The codes of one panel's block, unpacked on demand. Their offsets and shifts must be constants, so all loops are
+// unrolled.
 template <class Unpack>
-struct StreamedCodes : Unpack {
+struct StreamedCodes {
+    static constexpr int PANELS = 1;
+    Unpack unpack;
+
+    INLINE auto operator()(int /*panel*/, int i) const { return unpack(i); }
+
     template <int GROUPS>
     INLINE static void each(auto group) {
         UNROLLED_FOR (int i = 0; i < GROUPS; i++) {
@@ -39,40 +45,56 @@ struct StreamedCodes : Unpack {
     }
 };
 
-// A block's codes in memory. Unrolling the loop over them would only crowd the registers.
-template <class Code>
+// The codes of several panels' blocks, in memory. Unrolling the loop over them would only crowd the registers.
+template <class Code, int COUNT, class Meanwhile>
 struct StoredCodes {
+    static constexpr int PANELS = COUNT;
     const Code* codes;
+    // Called before each group.
+    Meanwhile meanwhile;
 
-    INLINE Code operator()(int i) const { return codes[i]; }
+    INLINE Code operator()(int panel, int i) const { return codes[i * PANELS + panel]; }
 
     template <int GROUPS>
-    INLINE static void each(auto group) {
-        ROLLED_FOR (int i = 0; i < GROUPS; i++) group(i);
+    INLINE void each(auto group) const {
+        ROLLED_FOR (int i = 0; i < GROUPS; i++) {
+            meanwhile(i);
+            group(i);
+        }
     }
 };
 
-// For each of SIZE tokens, adds `factor` times the dot product of N vectors of codes from `first` on, none above
-// LARGEST, with that token's bytes from `offset` on. With no factor, it is one.
+// Calls `visit(panel, token, index of their sum)`.
+template <int PANELS, int SIZE>
+INLINE void each_sum(auto visit) {
+    UNROLLED_FOR (int i = 0; i < SIZE * PANELS; i++) visit(i % PANELS, i / PANELS, i);
+}
+
+// For each panel and each of SIZE tokens, adds `factor(panel)` times the dot product of N vectors of codes from `first`
+// on, none above LARGEST, with that token's bytes from `offset` on. With no factor, it is one.
 // The tokens take turns, so that no instruction waits for the one before it.
-template <int SIZE, int N, int LARGEST, class Code, class Rounded, class... Factor>
-INLINE void add_dots(Ints* dots, Code code, int first, const Rounded* x, intptr_t offset, Factor... factor) {
+template <int SIZE, int N, int LARGEST, class Codes, class Rounded, class... Factor>
+INLINE void add_dots(Ints* dots, Codes code, int first, const Rounded* x, intptr_t offset, Factor... factor) {
+    constexpr int PANELS = Codes::PANELS;
 #if FORERUN_VNNI
-    Ints parts[SIZE]{};
+    Ints parts[SIZE * PANELS]{};
     UNROLLED_FOR (int i = 0; i < N; i++) {
-        const Words own = code(first + i);
-        UNROLLED_FOR (int t = 0; t < SIZE; t++)
-            parts[t] = add_byte_products(parts[t], own, all_four(x[t].bytes + offset + intptr_t{4} * i));
+        Words own[PANELS];
+        UNROLLED_FOR (int panel = 0; panel < PANELS; panel++) own[panel] = code(panel, first + i);
+        each_sum<PANELS, SIZE>([&](int panel, int t, int at) INLINE_LAMBDA {
+            parts[at] = add_byte_products(parts[at], own[panel], all_four(x[t].bytes + offset + intptr_t{4} * i));
+        });
     }
-    UNROLLED_FOR (int t = 0; t < SIZE; t++) dots[t] += (parts[t] * ... * Ints(factor));
+    each_sum<PANELS, SIZE>([&]([[maybe_unused]] int panel, int /*t*/, int at)
+                               INLINE_LAMBDA { dots[at] += (parts[at] * ... * Ints(factor(panel))); });
 #else
     // So many products can be added up in 16 bits.
-    constexpr int FIT = INT16_MAX / (2 * LARGEST * INT8_MAX), STEP = std::bit_floor(unsigned{std::min(FIT, 8)});
-    static_assert(FIT >= 1 && N % STEP == 0);
-    const Words factors[]{factor..., Words{} + 0x10001};
+    constexpr int FIT = INT16_MAX / (2 * LARGEST * INT8_MAX), STEP = std::bit_floor(unsigned{std::min(FIT, N)});
+    static_assert(FIT >= 1 && N % STEP == 0 && PANELS == 1);
+    const Words factors[]{factor(0)..., Words{} + 0x10001};
     Shorts parts[SIZE];
     UNROLLED_FOR (int i = 0; i < N; i++) {
-        const auto own = code(first + i);
+        const auto own = code(0, first + i);
         UNROLLED_FOR (int t = 0; t < SIZE; t++) {
             const Shorts products = byte_products(own, all_four(x[t].bytes + offset + intptr_t{4} * i));
             parts[t] = in_register(i % STEP ? parts[t] + products : products);
@@ -80,6 +102,14 @@ INLINE void add_dots(Ints* dots, Code code, int first, const Rounded* x, intptr_
         }
     }
 #endif
+}
+
+// The dot product of so many pairs of 16-bit numbers in each lane with a token's sums of groups.
+template <int PAIRS>
+INLINE Ints dot_with_sums(const Words* pairs, const int16_t* sums) {
+    Ints dot{};
+    UNROLLED_FOR (intptr_t i = 0; i < PAIRS; i++) dot += dot_pairs(pairs[i], all_four(sums + 2 * i));
+    return dot;
 }
 
 }  // namespace forerun

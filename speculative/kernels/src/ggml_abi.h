@@ -15,10 +15,17 @@ enum class Type : int32_t {
     Q5_0 = 6,
     Q5_1 = 7,
     Q8_0 = 8,
+    Q2_K = 10,
+    Q3_K = 11,
     Q4_K = 12,
     Q5_K = 13,
     Q6_K = 14,
+    IQ2_XXS = 16,
+    IQ2_XS = 17,
+    IQ3_XXS = 18,
     IQ4_NL = 20,
+    IQ3_S = 21,
+    IQ2_S = 22,
     IQ4_XS = 23,
     BF16 = 30,
     MXFP4 = 39,
@@ -31,6 +38,12 @@ enum class Op : int32_t {
     SSM_CONV = 73,
     GATED_DELTA_NET = 83,
 };
+
+struct TypeTraits {
+    int64_t name_and_sizes[5];
+    void (*to_float)(const void* blocks, float* values, int64_t count);
+};
+using TypeTraitsOf = const TypeTraits* (*)(Type);
 
 struct Buffer;
 

@@ -4,7 +4,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
+#include <future>
 #include <utility>
 #include <vector>
 
@@ -19,11 +21,12 @@ struct Ggml {
     std::vector<BufferType*>& (*extra_buffer_types)();
     Buffer* (*buffer_init)(BufferType*, BufferMethods, void* context, size_t size);
     PoolFunctions pool;
+    TypeTraitsOf traits_of;
     void* cpu_device;
     BufferType* plain_buffer_type;
 };
 
-enum class Packing : int { NONE, FROM_COPY, FROM_MAPPED_FILE };
+enum class Packing : int { NONE, FROM_COPY, FROM_MAPPED_FILE, LOCKED };
 
 constexpr size_t HUGE_PAGE = size_t{2} << 20;
 
@@ -32,6 +35,7 @@ BufferType buffer_type;
 decltype(BufferType::alloc_buffer) ggml_alloc_plain_buffer;
 thread_local const Kernels* selected = nullptr;
 thread_local Packing packing = Packing::NONE;
+thread_local int packing_threads = 1;
 thread_local bool beside_device = false;
 thread_local int64_t vocabulary_size = 0;
 thread_local SkippedRows skipped_logits{};
@@ -51,13 +55,29 @@ void advise(const void* data, size_t size, int advice) {
     madvise(const_cast<char*>(static_cast<const char*>(data)) + skipped, (size - skipped) / page * page, advice);
 }
 
+// The system clears each new page for the thread that touches it first, and puts it on that thread's NUMA node.
+bool pack_in_parallel(const Kernels& kernels, const Tensor& weight, const void* data, size_t size) {
+    const int parts = std::clamp(static_cast<int>(size / HUGE_PAGE), 1, packing_threads);
+    std::vector<std::future<bool>> others;
+    for (int part = 1; part < parts; part++) {
+        // Where no thread can be started, the part is packed when it is waited for.
+        others.push_back(
+            std::async(std::launch::async | std::launch::deferred, kernels.pack, weight, data, part, parts));
+    }
+    const bool packed = kernels.pack(weight, data, 0, parts);
+    for (const auto& other : others) other.wait();
+    return packed;
+}
+
 // llama.cpp sets each weight whole, once.
 void set_tensor(const Buffer* buffer, Tensor* weight, const void* data, size_t offset, size_t size) {
-    if (allocation_of(buffer).kernels->pack(*weight, data)) {
+    if (pack_in_parallel(*allocation_of(buffer).kernels, *weight, data, size)) {
         weight->extra = weight->data;
     } else {
         std::memcpy(weight->row(0) + offset, data, size);
     }
+    // llama.cpp locks only the buffers that it can read itself.
+    if (packing == Packing::LOCKED && mlock(weight->row(0) + offset, size)) packing = Packing::FROM_COPY;
     // llama.cpp keeps the whole file mapped, so without this a packed weight would be resident twice.
     if (packing == Packing::FROM_MAPPED_FILE) advise(data, size, MADV_DONTNEED);
 }
@@ -182,12 +202,17 @@ FORERUN_EXPORT void forerun_install(const void* functions) {
 }
 
 // For the loads and passes that this thread starts from now on. Null leaves all to ggml.
-FORERUN_EXPORT void forerun_select(const Kernels* kernels, int weights, int has_device) {
+FORERUN_EXPORT void forerun_select(const Kernels* kernels, int weights, int threads, int has_device) {
+    if (kernels) kernels->prepare(ggml.traits_of);
     selected = kernels;
     packing = static_cast<Packing>(weights);
+    packing_threads = threads;
     beside_device = has_device;
     vocabulary_size = 0;
 }
+
+// Whether the system has let all the weights of the present selection be locked.
+FORERUN_EXPORT int forerun_locked() { return packing == Packing::LOCKED; }
 
 // Until the next selection, the logits of the tokens from `first` up to `last` are not needed.
 FORERUN_EXPORT void forerun_skip_logits(int n_vocab, int first, int last) {

@@ -44,10 +44,13 @@ struct Kernel {
 struct Kernels {
     // Null for an operation that is left to ggml.
     const Kernel* (*choose)(const Tensor& op);
-    // Fills a weight from the file's bytes. False, with nothing done, for one that must keep the file's layout.
-    bool (*pack)(const Tensor& weight, const void* source);
+    // Fills one of a weight's equal parts from the file's bytes. False, with nothing done, for a weight that must keep
+    // the file's layout.
+    bool (*pack)(const Tensor& weight, const void* source, int part, int parts);
     // Gives a packed weight the file's layout again.
     void (*unpack)(const Tensor& weight);
+    // Must be called before any kernel runs.
+    void (*prepare)(TypeTraitsOf);
 };
 
 // Rows of a product that nobody wants. They may be left as minus infinity.

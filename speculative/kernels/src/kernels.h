@@ -1,12 +1,17 @@
 // Which kernel takes which operation. Each file in sets/ compiles this for one instruction set.
 #pragma once
 
+#include <mutex>
+
 #include "attention.h"
 #include "convolution.h"
 #include "delta_net.h"
 #include "formats/floats.h"
+#include "formats/grids.h"
 #include "formats/iq4.h"
 #include "formats/mxfp4.h"
+#include "formats/q2_k.h"
+#include "formats/q3_k.h"
 #include "formats/q4.h"
 #include "formats/q4_k.h"
 #include "formats/q5.h"
@@ -20,7 +25,7 @@ namespace forerun {
 struct Multiplier {
     Layout layout;
     Kernel kernel;
-    bool (*pack)(const Tensor&, const void*);
+    bool (*pack)(const Tensor&, const void*, int, int);
     void (*unpack)(const Tensor&);
 };
 
@@ -29,6 +34,9 @@ constexpr Multiplier MULTIPLIER{Format::LAYOUT, KERNEL<Product<Format>>, Product
                                 Product<Format>::unpack};
 
 const Multiplier* multiplier_of(Type type) {
+#if FORERUN_BF16
+    if (type == Type::BF16 && has_bf16_products()) return &MULTIPLIER<PairedBF16>;
+#endif
     switch (type) {
         case Type::F32: return &MULTIPLIER<Unquantised<Type::F32>>;
         case Type::F16: return &MULTIPLIER<Unquantised<Type::F16>>;
@@ -38,9 +46,16 @@ const Multiplier* multiplier_of(Type type) {
         case Type::Q5_0: return &MULTIPLIER<Q5_0>;
         case Type::Q5_1: return &MULTIPLIER<Q5_1>;
         case Type::Q8_0: return &MULTIPLIER<Q8_0>;
+        case Type::Q2_K: return &MULTIPLIER<Q2_K>;
+        case Type::Q3_K: return &MULTIPLIER<Q3_K>;
         case Type::Q4_K: return &MULTIPLIER<Q4_K>;
         case Type::Q5_K: return &MULTIPLIER<Q5_K>;
         case Type::Q6_K: return &MULTIPLIER<Q6_K>;
+        case Type::IQ2_XXS: return &MULTIPLIER<IQ2_XXS>;
+        case Type::IQ2_XS: return &MULTIPLIER<IQ2_XS>;
+        case Type::IQ2_S: return &MULTIPLIER<IQ2_S>;
+        case Type::IQ3_XXS: return &MULTIPLIER<IQ3_XXS>;
+        case Type::IQ3_S: return &MULTIPLIER<IQ3_S>;
         case Type::IQ4_NL: return &MULTIPLIER<IQ4_NL>;
         case Type::IQ4_XS: return &MULTIPLIER<IQ4_XS>;
         case Type::MXFP4: return &MULTIPLIER<MXFP4>;
@@ -70,10 +85,22 @@ const Kernel* choose(const Tensor& op) {
     return nullptr;
 }
 
+void prepare(TypeTraitsOf traits_of) {
+    static std::once_flag learnt;
+    std::call_once(learnt, [&] {
+        for (const auto learn :
+             {IQ2_XXS::learn_grid, IQ2_XS::learn_grid, IQ2_S::learn_grid, IQ3_XXS::learn_grid, IQ3_S::learn_grid})
+            learn(traits_of);
+    });
+}
+
 constexpr Kernels KERNELS{
     choose,
-    [](const Tensor& weight, const void* source) { return multiplier_of(weight.type)->pack(weight, source); },
+    [](const Tensor& weight, const void* source, int part, int parts) {
+        return multiplier_of(weight.type)->pack(weight, source, part, parts);
+    },
     [](const Tensor& weight) { multiplier_of(weight.type)->unpack(weight); },
+    prepare,
 };
 
 FORERUN_EXPORT int64_t forerun_cells_read() { return cells_read; }

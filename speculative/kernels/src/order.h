@@ -71,8 +71,9 @@ public:
     // One for each stream. A thread keeps those of the last few caches, as windows and drafters take turns.
     static Order* kept_for(const void* cache, int64_t streams) {
         thread_local std::array<std::pair<const void*, std::vector<Order>>, 4> kept;
-        auto found = std::find_if(kept.begin(), kept.end() - 1, [&](const auto& each) { return each.first == cache; });
-        std::rotate(kept.begin(), found, found + 1);
+        auto* const found =
+            std::find_if(kept.data(), &kept.back(), [&](const auto& each) { return each.first == cache; });
+        std::rotate(kept.data(), found, found + 1);
         auto& [owner, orders] = kept.front();
         owner = cache;
         orders.resize(std::max(streams, std::ssize(orders)));

@@ -2,12 +2,15 @@
 #pragma once
 
 #include <bit>
+#include <cmath>
 
-#include "product.h"
+#include "tiling.h"
 
 namespace forerun {
 
 class ShortRows {
+    static constexpr int TILE = 32;
+
 public:
     // Beyond this, ggml's vectors are much faster. Only image encoders have such rows, and no pass cuts an image.
     static constexpr int64_t LONGEST = 512;
@@ -18,7 +21,7 @@ public:
     }
 
     ShortRows(const Tensor& op, int thread, int threads, Scratch& scratch)
-        : weights_(*op.src[0]), tiling_(op, thread, threads, scratch) {}
+        : weights_(*op.src[0]), tiling_(op, TILE, thread, threads, scratch) {}
 
     void run(const Team& team) {
         tiling_.build(team.index == 0);

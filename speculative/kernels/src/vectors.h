@@ -60,6 +60,13 @@ INLINE T in_register(T x) {
     return x;
 }
 
+// Stops the compiler from making a gather of several loads.
+template <class T>
+INLINE T as_scalar(T x) {
+    asm("" : "+r"(x));
+    return x;
+}
+
 // The address may lie outside any object.
 template <int LOCALITY = 3>
 INLINE void prefetch(const void* base, intptr_t distance = 0) {
@@ -149,6 +156,18 @@ INLINE Ints add_byte_products(Ints sums, Words a, Words b) {
 INLINE Shorts byte_products(Words a, Words b) { return Shorts(INTRINSIC(maddubs_epi16)(Raw(a), Raw(b))); }
 #endif
 
+// Some CPUs with AVX-512 VNNI also multiply pairs of BF16 numbers, which is asked at run time to spare a fifth build.
+#if FORERUN_VNNI && FORERUN_LANES == 16 && !defined(FORERUN_EMULATED)
+#define FORERUN_BF16 1
+inline bool has_bf16_products() { return __builtin_cpu_supports("avx512bf16"); }
+INLINE Floats add_bf16_products(Floats sums, Words a, Words b) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+}
+#else
+#define FORERUN_BF16 0
+#endif
+
 // Reads 16 bytes from each of LANES rows. Lane r of result i is word i of row r.
 template <class Row>
 INLINE std::array<Words, 4> transposed_words(Row row) {
@@ -158,6 +177,13 @@ INLINE std::array<Words, 4> transposed_words(Row row) {
     const Raw low23 = INTRINSIC(unpacklo_epi32)(in[2], in[3]), high23 = INTRINSIC(unpackhi_epi32)(in[2], in[3]);
     return {Words(INTRINSIC(unpacklo_epi64)(low01, low23)), Words(INTRINSIC(unpackhi_epi64)(low01, low23)),
             Words(INTRINSIC(unpacklo_epi64)(high01, high23)), Words(INTRINSIC(unpackhi_epi64)(high01, high23))};
+}
+
+// Of LANES pairs of words, the first or the second of each. The pair for a lane must lie at `place_of_pair(lane)`.
+constexpr int place_of_pair(int lane) { return lane / 2 % 2 * (LANES / 2) + lane / 4 * 2 + lane % 2; }
+INLINE Words word_of_pairs(const void* pairs, bool second) {
+    const auto a = load<Floats>(pairs), b = load<Floats>(static_cast<const Floats*>(pairs) + 1);
+    return Words(second ? INTRINSIC(shuffle_ps)(a, b, 0xdd) : INTRINSIC(shuffle_ps)(a, b, 0x88));
 }
 
 // The sum of the lanes of each of four vectors. All four are added up in the same order.

@@ -214,6 +214,10 @@ def test_a_slot_file_holds_an_image(models, tmp_path):
         assert (text_of(ask(server, DATA)), encoded(server)) == (text_of(first), 0)
 
     with serving(models, slot_save_path=tmp_path, parallel=1, spec_type="none") as server:
+        ok(act(server, "restore"))
+        assert (text_of(ask(server, DATA)), encoded(server)) == (text_of(first), 0)
+
+    with serving(models, slot_save_path=tmp_path, parallel=1, cache_type_k="q8_0") as server:
         assert "holds an image" in refusal(act(server, "restore"))["message"]
 
 

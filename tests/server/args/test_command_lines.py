@@ -10,11 +10,14 @@ from server.args.arguments import parse
 from server.args.config import preset_names
 from server.settings.server import ServerSettings
 from speculative import Engine
+from speculative.llama.runtime import installed_kernels
 from tests.support.engines import complete, random_prompt
 from tests.support.models.variants import adapter
 from tests.support.moe import write_tiny
 from tests.support.servers import process
 
+# Our kernels copy the weights, so their file is not locked too.
+LOCKED = "mlock" if installed_kernels().instruction_sets else "mmap+mlock"
 # Each line, with what /props must then hold. Names are under `engine`, or under one of those that `check` adds.
 LINES = {
     "moe-on-a-small-card": (
@@ -32,7 +35,7 @@ LINES = {
         " --mlock --seed 3407 --prio 2 --repeat-penalty 1.05 --cont-batching --jinja",
         {
             "context": {"n_ctx": 4096, "flash_attn_type": "on"},
-            "model": {"tensor_overrides": [".ffn_.*_exps.=CPU", r"blk\.1\.attn=CPU"], "load_mode": "mmap+mlock"},
+            "model": {"tensor_overrides": [".ffn_.*_exps.=CPU", r"blk\.1\.attn=CPU"], "load_mode": LOCKED},
             "params": {"seed": 3407, "repeat_penalty": 1.05},
         },
     ),

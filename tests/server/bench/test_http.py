@@ -55,7 +55,7 @@ def test_sides_take_turns_on_identical_inputs_that_never_repeat(smollm, capsys, 
     assert first_to_go == ["a", "b"]
 
     trials = {(trial["depth"], trial["category"], trial["clients"]): trial["sides"] for trial in results["trials"]}
-    assert len(trials) == 2 * (6 + 1) + 2
+    assert len(trials) == 2 * (7 + 1) + 2
     assert len(trials["shallow", "run", 1]["a"]["replies"]) == 3
     assert len(trials["deep", "mixed", 4]["a"]["replies"]) == 4
     assert trials["deep", "story", 1]["a"]["replies"][0]["cached_tokens"] > 2000

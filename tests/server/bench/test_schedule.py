@@ -18,7 +18,7 @@ def cases_of(*stages):
 def test_the_default_schedule_sends_a_running_server_no_input_twice():
     schedule = make_schedule(DECKS, DEPTHS, [1, 4], 2, can_restart=False)
     assert [(stage.clients, stage.depth) for stage in schedule] == [(c, depth) for c in (1, 4) for depth in DEPTHS]
-    assert len(cases_of(*schedule)) == len(set(cases_of(*schedule))) == 2 * 2 * (6 + 4)
+    assert len(cases_of(*schedule)) == len(set(cases_of(*schedule))) == 2 * 2 * (7 + 4)
 
 
 @given(st.lists(st.sampled_from(CATEGORIES), min_size=1, unique=True), st.integers(1, 4), st.integers(1, 20))
@@ -50,4 +50,4 @@ def test_more_clients_than_inputs_are_refused():
 def test_several_clients_take_the_single_turn_categories_in_rotation():
     (stage,) = make_schedule(DECKS, ["shallow"], [4], 2, can_restart=True)
     assert [trial.category for trial in stage.trials] == ["mixed", "mixed"]
-    assert " ".join(case.category for case in cases_of(stage)) == "rewrite edit extract code story rewrite edit extract"
+    assert " ".join(case.category for case in cases_of(stage)) == "rewrite edit extract code story sampled rewrite edit"

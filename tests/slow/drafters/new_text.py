@@ -1,51 +1,62 @@
-"""What drafts gain on the benchmark's new text: `python -m tests.slow.drafters.new_text MODEL.gguf [DRAFT.gguf]`.
+"""What a server's own drafter gains, and what it costs: `python -m tests.slow.drafters.new_text [OWNER/REPO:QUANT]`.
 
-The engines take turns every few tokens, so that a change in the machine's load meets them all alike.
+Sampled new text is timed with and without `"speculative": false`. Rewrites, edits and the first token after a long
+prompt are timed beside a server that has `--no-spec-draft-auto`. The sides take turns, and must write the same text.
 """
 
+import asyncio
 import sys
-import time
-import tomllib
-from contextlib import ExitStack
+import uuid
+from contextlib import AsyncExitStack
+from statistics import geometric_mean
 
-from speculative import Work
-from speculative.internal import usable_cores
-from tests.support.engines import begin, load, reply
-from tests.support.servers import ROOT
+from server.bench.client import connect
+from server.bench.launch import Launcher, launch
+from server.bench.sides import parse_sides
+from server.bench.workloads import Case, Turn, background, load_cases, request_body
+from server.models import DEFAULT_MODEL, SourceSettings
+from server.models.resolve import pull_with_drafter
 
-TOKENS, TURN = 128, 8
-CHATML = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
-
-
-def seconds_for(engines, prompt):
-    sequences, seconds = [engine.open() for engine in engines], [0.0] * len(engines)
-    for engine, sequence in zip(engines, sequences, strict=True):
-        begin(engine, sequence, engine.vocabulary.tokenize(CHATML.format(prompt), parse_special=True), 1 + TOKENS)
-        engine.step([Work(sequence, 512)])
-    for written in range(TURN, TOKENS + 1, TURN):
-        for at, (engine, sequence) in enumerate(zip(engines, sequences, strict=True)):
-            started = time.perf_counter()
-            while sequence.decoder and len(reply(sequence)) <= written:
-                engine.step([Work(sequence, 512)])
-            seconds[at] += time.perf_counter() - started
-    assert all(reply(sequence) == reply(sequences[0]) for sequence in sequences)
-    for engine, sequence in zip(engines, sequences, strict=True):
-        engine.release(sequence)
-    return seconds
+CHINESE = Case("sampled", "chinese", (Turn("请用中文详细解释为什么一年有四季。", 192, temperature=0.7),))
+NO_THOUGHT = {"reasoning_effort": "none"}
 
 
-def main(model, draft=None):
-    sides = {"none": {"spec_type": "none"}, "the defaults": {}}
-    sides |= {"the draft model": {"spec_draft_model": draft}} if draft else {}
-    with ExitStack() as stack:
-        engines = [stack.enter_context(load(model, threads=usable_cores(), **each)) for each in sides.values()]
-        for category in ("story", "code"):
-            cases = tomllib.loads((ROOT / f"server/bench/workloads/{category}.toml").read_text())["case"][:3]
-            times = [seconds_for(engines, case["turn"][0]["prompt"]) for case in cases]
-            plain, *others = map(sum, zip(*times, strict=True))
-            for name, seconds in zip(list(sides)[1:], others, strict=True):
-                print(f"{category}, {name}: {plain / seconds:.2f} times the speed with no drafts", flush=True)
+async def replies(case, sides, turn):
+    """Each in a scope of its own, so that none is drafted from another."""
+    found = {}
+    for index in (0, 1) if turn % 2 else (1, 0):
+        endpoint, fields = sides[index]
+        found[index] = await endpoint.ask(request_body(case, "shallow") | {"cache_salt": uuid.uuid4().hex} | fields)
+    assert found[0].text == found[1].text
+    return found[0], found[1]
+
+
+async def compare(title, cases, sides, seconds=lambda reply: reply.generation_seconds):
+    gains = {}
+    for turn, case in enumerate(cases):
+        ours, other = await replies(case, sides, turn)
+        gains[case.name] = seconds(other) / seconds(ours)
+    each = ", ".join(f"{name} {gain:.2f}" for name, gain in gains.items())
+    print(f"{title}: {geometric_mean(gains.values()):.2f} times as fast ({each})", flush=True)
+
+
+async def main(name=DEFAULT_MODEL):
+    launcher = Launcher(pull_with_drafter(name, SourceSettings()))
+    async with AsyncExitStack() as stack:
+
+        async def start(flags):
+            server = await stack.enter_async_context(launch(launcher, *parse_sides(f"side=forerun {flags}"), 8192))
+            return await stack.enter_async_context(connect(server.url))
+
+        default, without = await start(""), await start("--no-spec-draft-auto")
+        for title, cases, fields in (("New text", load_cases("sampled"), {}), ("Chinese", [CHINESE], NO_THOUGHT)):
+            await compare(title, cases, [(default, fields), (default, fields | {"speculative": False})])
+        sides = [(default, NO_THOUGHT), (without, NO_THOUGHT)]
+        for category in ("rewrite", "edit"):
+            await compare(category.title(), load_cases(category)[:4], sides)
+        long = Case("long", "about 4,000 tokens", (Turn((2 * background())[:18000], 2),))
+        await compare("First token", [long], sides, lambda reply: reply.first_token_seconds)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    asyncio.run(main(*sys.argv[1:]))

@@ -24,6 +24,7 @@ using namespace forerun;
 SAME_SIZE(Tensor, ggml_tensor);
 TENSOR(type); TENSOR(buffer); TENSOR(ne); TENSOR(nb); TENSOR(op); TENSOR(op_params); TENSOR(src); TENSOR(view_src);
 TENSOR(data); TENSOR(extra);
+SAME_FIELD(TypeTraits, to_float, ggml_type_traits, to_float);
 PARAMS(ith); PARAMS(nth); PARAMS(wdata); PARAMS(threadpool);
 BUFFER(iface); BUFFER(buft); BUFFER(context); BUFFER(size);
 METHOD(free_buffer); METHOD(get_base); METHOD(set_tensor);

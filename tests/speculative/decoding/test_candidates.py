@@ -35,7 +35,10 @@ def test_the_draws_are_those_from_the_whole_vocabulary(vocabulary, settings):
     for _ in range(60):
         logits = usual + rng.standard_normal(vocabulary.size, np.float32) / 4
         token = sampler.sample(logits)
-        assert token == whole.sample(np.arange(vocabulary.size), logits)
+        drawn = whole.sample(np.arange(vocabulary.size), logits)
+        expected = {drawn: 1} if params.greedy else {t: p for t, p in zip(*whole.survivors(), strict=True) if p}
+        assert dict(zip(*sampler.distribution(), strict=True)) == pytest.approx(expected, rel=1e-4)
+        assert token in expected
         sampler.accept(token)
         whole.accept(token)
 

@@ -10,7 +10,7 @@ from speculative.llama.params import model_values
 from tests.speculative.fit.test_planner import DENSE, machine, plan_for
 
 SETS = {"instruction_sets": ("avx2", "avx512")}
-Q3 = replace(DENSE, tensor_types={"output.weight": "q6_K", "blk.0.ffn_up.weight": "q3_K"})
+IQ1 = replace(DENSE, tensor_types={"output.weight": "q6_K", "blk.0.ffn_up.weight": "iq1_s"})
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused():
         (DENSE, (), {"cpu_kernels": "ggml"}, "no (ggml's kernels round"),
         (DENSE, (), {"flash_attn": "off"}, "no (flash attention is off"),
         (DENSE, (), {"cache_type_v": "q4_0"}, "no (ggml's kernels read the q4_0 cache"),
-        (Q3, (), {}, "no (ggml's kernels multiply the q3_K weights"),
+        (IQ1, (), {}, "no (ggml's kernels multiply the iq1_s weights"),
     ],
 )
 def test_the_same_bits_are_promised_only_where_all_runs_on_our_kernels(shape, cards, settings, answer):

@@ -42,7 +42,7 @@ def test_a_depth_that_the_architecture_ignores_gets_a_warning(models, caplog, na
     ("settings", "logged"),
     [
         ({"mmap": False}, "load_mode = none"),
-        ({"mlock": True}, "load_mode = mmap+mlock"),
+        ({"mlock": True, "cpu_kernels": "ggml"}, "load_mode = mmap+mlock"),
         ({"mmap": False, "mlock": True}, "load_mode = mlock"),
         ({"load_mode": "dio"}, "load_mode = dio"),
         ({"flash_attn": "on", "cpu_kernels": "ggml"}, "flash_attn = enabled"),

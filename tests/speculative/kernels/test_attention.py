@@ -98,7 +98,9 @@ def cases(draw):
         draw(st.sampled_from([0.0, 0.0, 30.0])),
         rng.standard_normal(kv_heads * share, np.float32) if draw(st.booleans()) else None,
         # Unknown, in one block, in a few with many ties, or in a block each.
-        positions=draw(st.sampled_from([None, *(rng.integers(-1, n, (streams, cells)) * step for n, step in _SPREADS)])),
+        positions=draw(
+            st.sampled_from([None, *(rng.integers(-1, n, (streams, cells)) * step for n, step in _SPREADS)])
+        ),
     )
 
 

@@ -103,6 +103,15 @@ def test_a_token_has_the_same_bits_in_any_company_layout_and_number_of_threads(k
         assert same_bits(part, together[5 * count :][:count])
 
 
+@pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q4_K], ids=lambda t: t.name)
+@pytest.mark.parametrize(("tokens", "threads"), [(1, 3), (3, 2), (7, 5), (70, 3)])
+def test_a_matrix_that_is_large_enough_to_be_packed_and_dealt_in_parts_is_right(kernels, kind, tokens, threads):
+    rng = np.random.default_rng(tokens)
+    weights, x = random_weights(rng, kind, (16 * 243, 2048)), activations(rng, (tokens, 2048))
+
+    assert_product(multiply(kernels, kind, weights, x, threads=threads), dequantize(weights, kind), x)
+
+
 @pytest.mark.parametrize("kind", [Type.Q4_K, Type.MXFP4, Type.BF16], ids=lambda t: t.name)
 @settings(max_examples=15)
 @given(seeds, st.integers(1, 60), st.integers(1, 3), st.sampled_from([16, 21]), st.booleans(), st.sampled_from(BUFFERS))

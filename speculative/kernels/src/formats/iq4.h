@@ -24,23 +24,23 @@ struct IQ4_XS {
     static constexpr Layout LAYOUT{256, 136};
     using Activations = ScaledSigned::Activations;
     static constexpr int CODES = 64;
-    ScaledSigned groups[8];
+    Floats scales[8];
 
     INLINE explicit IQ4_XS(Block block) {
         const Floats scale = block.f16_pair(0)[0];
         UNROLLED_FOR (int group = 0; group < 8; group++) {
             const Words high = (block.word(0) >> (16 + 2 * group)) & 3, low = (block.word(4) >> (4 * group)) & 15;
-            groups[group].scale = scale * to_floats(Ints(high << 4 | low) - 32);
+            scales[group] = scale * to_floats(Ints(high << 4 | low) - 32);
         }
     }
 
     INLINE static auto code(Block block, int i) { return level_code(block, 8 + 16 * (i / 8), i % 8); }
 
-    template <int SIZE>
-    INLINE void add(auto code, const Activations* x, intptr_t stride, Floats* sums) const {
+    template <int SIZE, class Codes>
+    INLINE static void add(const auto* own, Codes code, const Activations* x, intptr_t stride, Floats* sums) {
         code.template each<8>([&](int group) INLINE_LAMBDA {
-            const auto own = [&](int i) INLINE_LAMBDA { return code(8 * group + i); };
-            groups[group].add<SIZE>(own, x + group * stride, stride, sums);
+            const auto scale = [&](int panel) INLINE_LAMBDA { return own[panel].scales[group]; };
+            ScaledSigned::add_group<SIZE>(scale, code, 8 * group, x + group * stride, sums);
         });
     }
 };

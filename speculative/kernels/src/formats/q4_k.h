@@ -40,19 +40,18 @@ struct WithMinimums {
         return low | ((group < 4 ? fifth << (4 - group) : fifth >> (group - 4)) & 0x10101010);
     }
 
-    template <int SIZE>
-    INLINE void add(auto code, const Activations* x, intptr_t /*stride*/, Floats* sums) const {
-        Ints dots[SIZE]{};
+    template <int SIZE, class Codes>
+    INLINE static void add(const auto* own, Codes code, const Activations* x, intptr_t /*stride*/, Floats* sums) {
+        Ints dots[SIZE * Codes::PANELS]{};
         code.template each<8>([&](int group) INLINE_LAMBDA {
-            add_dots<SIZE, 8, (1 << BITS) - 1>(dots, code, 8 * group, x, intptr_t{32} * group, factors[group]);
+            const auto factor = [&](int panel) INLINE_LAMBDA { return own[panel].factors[group]; };
+            add_dots<SIZE, 8, (1 << BITS) - 1>(dots, code, 8 * group, x, intptr_t{32} * group, factor);
         });
-        const auto [scale, depth] = scale_and_depth;
-        UNROLLED_FOR (int t = 0; t < SIZE; t++) {
-            Ints lowered{};
-            UNROLLED_FOR (intptr_t i = 0; i < 4; i++)
-                lowered += dot_pairs(minimum_pairs[i], all_four(x[t].sums + 2 * i));
-            sums[t] = fma(fma(to_floats(dots[t]), scale, to_floats(lowered) * -depth), all(x[t].unit), sums[t]);
-        }
+        each_sum<Codes::PANELS, SIZE>([&](int panel, int t, int at) INLINE_LAMBDA {
+            const auto [scale, depth] = own[panel].scale_and_depth;
+            const Ints lowered = dot_with_sums<4>(own[panel].minimum_pairs, x[t].sums);
+            sums[at] = fma(fma(to_floats(dots[at]), scale, to_floats(lowered) * -depth), all(x[t].unit), sums[at]);
+        });
     }
 };
 

@@ -17,13 +17,18 @@ struct Scaled {
     static constexpr int CODES = 8;
     Floats scale;
 
-    template <int SIZE>
-    INLINE void add(auto code, const Activations* x, intptr_t /*stride*/, Floats* sums) const {
-        Ints dots[SIZE]{};
-        add_dots<SIZE, CODES, LARGEST>(dots, code, 0, x, 0);
-        UNROLLED_FOR (int t = 0; t < SIZE; t++) {
-            sums[t] = fma(to_floats(ZERO ? dots[t] + x[t].offset : dots[t]), scale * x[t].unit, sums[t]);
-        }
+    template <int SIZE, class Codes>
+    INLINE static void add(const auto* own, Codes code, const Activations* x, intptr_t /*stride*/, Floats* sums) {
+        add_group<SIZE>([&](int panel) INLINE_LAMBDA { return own[panel].scale; }, code, 0, x, sums);
+    }
+
+    template <int SIZE, class Codes>
+    INLINE static void add_group(auto scale, Codes code, int first, const Activations* x, Floats* sums) {
+        Ints dots[SIZE * Codes::PANELS]{};
+        add_dots<SIZE, CODES, LARGEST>(dots, code, first, x, 0);
+        each_sum<Codes::PANELS, SIZE>([&](int panel, int t, int at) INLINE_LAMBDA {
+            sums[at] = fma(to_floats(ZERO ? dots[at] + x[t].offset : dots[at]), scale(panel) * x[t].unit, sums[at]);
+        });
     }
 };
 
@@ -38,15 +43,15 @@ struct Raised {
 
     INLINE explicit Raised(Block block) : scale_and_minimum(block.f16_pair(0)) {}
 
-    template <int SIZE>
-    INLINE void add(auto code, const Activations* x, intptr_t /*stride*/, Floats* sums) const {
-        const auto [scale, minimum] = scale_and_minimum;
-        Ints dots[SIZE]{};
+    template <int SIZE, class Codes>
+    INLINE static void add(const auto* own, Codes code, const Activations* x, intptr_t /*stride*/, Floats* sums) {
+        Ints dots[SIZE * Codes::PANELS]{};
         add_dots<SIZE, CODES, LARGEST>(dots, code, 0, x, 0);
-        UNROLLED_FOR (int t = 0; t < SIZE; t++) {
+        each_sum<Codes::PANELS, SIZE>([&](int panel, int t, int at) INLINE_LAMBDA {
+            const auto [scale, minimum] = own[panel].scale_and_minimum;
             const Floats raised = minimum * to_floats(Ints(all_four(&x[t].offset)));
-            sums[t] = fma(fma(to_floats(dots[t]), scale, raised), all(x[t].unit), sums[t]);
-        }
+            sums[at] = fma(fma(to_floats(dots[at]), scale, raised), all(x[t].unit), sums[at]);
+        });
     }
 };
 
