@@ -19,6 +19,8 @@ _FADE, _LEAST_EVIDENCE = 0.005, 4.0
 _OWN_FADE, _LUCK = 0.02, 1.5
 # Fewer rows than this ride along in a drafter's first pass.
 _BACKLOG = 12
+# Until a backlog has been timed, so many of its rows are taken to cost as much as a pass of one.
+_ROWS_FOR_A_PASS = 8
 
 
 class Account:
@@ -124,8 +126,10 @@ class ModelAccount(Account):
         own.credit -= price
         return True
 
-    def retry_length(self, costs: PassCosts, unread: int) -> int:
+    def retry_length(self, request: int, costs: PassCosts, unread: int) -> int:
         """For when it does not pay. A retry is scored without being sent, so it costs only the drafter's time."""
+        # Gaps in a copy are too short to add up to a reason for reading a backlog.
+        self._records[request].credit /= 2
         seconds = self.seconds + self.further * (self.shortest - 1) + self._backlog_seconds(unread)
         return self.shortest if self._retry(seconds, costs.passes[0]) else 0
 
@@ -147,4 +151,5 @@ class ModelAccount(Account):
         self._records.pop(request, None)
 
     def _backlog_seconds(self, unread: int) -> float:
-        return unread * self._backlog_row.seconds if unread >= _BACKLOG else 0.0
+        row = self._backlog_row.seconds or self.seconds / _ROWS_FOR_A_PASS
+        return unread * row if unread >= _BACKLOG else 0.0

@@ -238,7 +238,7 @@ class PricedPolicy:
             return 0
         in_hand = min((float(each.gain.token_cost(costs).min()) for each in ask.proposals), default=costs.passes[0])
         if seconds >= in_hand:
-            return account.retry_length(costs, unread)
+            return account.retry_length(sequence.id, costs, unread)
         if not account.affords(sequence.id, in_hand - seconds, unread):
             return 0
         return max(length, min(len(costs.passes) - 1, drafter.n_max, costs.free_undo))
