@@ -45,14 +45,17 @@ struct Block {
     INLINE const char* field(intptr_t offset) const { return data + offset * LANES; }
 };
 
-// Packs `count` rows. The lanes beyond them repeat the last.
+// Packs `count` rows. The lanes beyond them repeat the last. Meanwhile it asks for the first half of the next rows.
 template <Layout LAYOUT>
 void pack_panel(const char* rows, size_t stride, int count, int64_t blocks, char* panel) {
     constexpr intptr_t SHORT_AT = LAYOUT.short_field_at, SHORT = LAYOUT.short_field_bytes();
     constexpr int WORD_BYTES = LAYOUT.word_bytes();
+    const char* next = rows + count * stride;
     size_t starts[LANES];
     for (int lane = 0; lane < LANES; lane++) starts[lane] = std::min(lane, count - 1) * stride;
     for (int64_t block = 0; block < blocks; block++, rows += LAYOUT.bytes, panel += intptr_t{LAYOUT.bytes} * LANES) {
+        constexpr intptr_t HALF = intptr_t{LAYOUT.bytes} * LANES / 2;
+        UNROLLED_FOR (intptr_t at = 0; at < HALF; at += CACHE_LINE) prefetch<2>(next, block * HALF + at);
         UNROLLED_FOR (int done = 0; done < WORD_BYTES; done += 16) {
             // The last four words may overlap those before them.
             const intptr_t offset = LAYOUT.first_word() + std::min(done, WORD_BYTES - 16);

@@ -104,7 +104,7 @@ def main():
     parser.add_argument("--kernels", choices=usable, default=usable[-1])
     args = parser.parse_args()
     ggml("cpu_init")
-    print(f"Milliseconds with {args.kernels}, and how many times faster that is than ggml; the best of five")
+    print(f"Milliseconds with {args.kernels}, and how many times faster that is than ggml; the best of several")
     print(f"{'rows':<28}" + "".join(f"{rows:>16}" for rows in ROWS))
     for name, case in CASES.items():
         if args.words and not any(word in name for word in args.words):
@@ -112,8 +112,10 @@ def main():
         with Operations(args.kernels, args.threads) as ours, Operations("ggml", args.threads) as theirs:
             cells = []
             for own, other in zip(case(ours, True), case(theirs, False), strict=True):
-                turns = [(seconds_each(ours, own), seconds_each(theirs, other)) for _ in range(6)]
-                fast, slow = np.min(turns[1:], axis=0)
+                turns, deadline = [], time.monotonic() + 2
+                while len(turns) < 12 and (not turns or time.monotonic() < deadline):
+                    turns.append((seconds_each(ours, own), seconds_each(theirs, other)))
+                fast, slow = np.min(turns, axis=0)
                 cells.append(f"{1000 * fast:>9.3f} {slow / fast:>5.2f}x")
             print(f"{name:<28}" + "".join(cells), flush=True)
 
