@@ -8,7 +8,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 INSTALL = @$(or $(PYTHON),$(error Forerun needs Python 3.11 or newer. Install it, or pass PYTHON=/path/to/python)) \
 	scripts/install.py $(VENV)
 PYTEST = $(BIN)/pytest $(PYTEST_ARGS)
-SUITES = test-real test-calls test-drafters test-kernels test-templates test-harnesses test-device test-cards test-router test-cluster test-page test-image test-package test-importer test-vision test-peer test-scoring
+SUITES = test-real test-calls test-drafters test-kernels test-templates test-harnesses test-device test-arm test-cards test-router test-cluster test-page test-image test-package test-importer test-vision test-peer test-scoring
 
 .PHONY: help install serve test lint bench bench-kernels bench-router bench-image gpu-bundle test-gpu docs screenshot constraints soak fuzz $(SUITES)
 # The targets share one virtual environment.
@@ -42,6 +42,7 @@ test-kernels: ## Test the kernels under AddressSanitizer, on every instruction s
 test-templates: ## Test with published chat templates
 test-harnesses: ## Test with real coding agents (needs Node.js)
 test-device: ## Test offloading on llama.cpp's RPC device
+test-arm: ## Build for arm64 and test under qemu (needs qemu-user, its cross compiler and micromamba)
 test-cards: ## Test the choice of drafts on modelled GPUs
 test-router: ## Test several models behind one port, while their processes are killed
 test-cluster: ## Test several servers under Ray

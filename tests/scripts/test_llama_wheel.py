@@ -59,4 +59,6 @@ def test_a_portable_build_names_its_instruction_sets_whatever_the_builders_cpu()
     portable = recipe(cpu_target="portable")
     assert {"-DGGML_NATIVE=OFF", "-DGGML_AVX2=ON", "-DGGML_FMA=ON"} <= set(portable.cmake_args.split())
     assert portable == recipe(cpu_target="portable", machine=replace(PC, cpu="Another", features=()))
-    assert "AVX" not in recipe(cpu_target="portable", machine=replace(PC, architecture="aarch64")).cmake_args
+    arm = recipe(cpu_target="portable", machine=replace(PC, architecture="aarch64"))
+    assert "AVX" not in arm.cmake_args
+    assert ("+dotprod" in arm.cmake_args, arm.features) == (True, ("asimddp", "asimdhp"))

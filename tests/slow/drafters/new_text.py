@@ -10,6 +10,8 @@ import uuid
 from contextlib import AsyncExitStack
 from statistics import geometric_mean
 
+import psutil
+
 from server.bench.client import connect
 from server.bench.launch import Launcher, launch
 from server.bench.sides import parse_sides
@@ -21,11 +23,18 @@ CHINESE = Case("sampled", "chinese", (Turn("请用中文详细解释为什么一
 NO_THOUGHT = {"reasoning_effort": "none"}
 
 
+async def until_quiet():
+    """A server reads ahead while it is idle, which would slow the other."""
+    while await asyncio.to_thread(psutil.cpu_percent, 0.3) > 10:
+        pass
+
+
 async def replies(case, sides, turn):
     """Each in a scope of its own, so that none is drafted from another."""
     found = {}
     for index in (0, 1) if turn % 2 else (1, 0):
         endpoint, fields = sides[index]
+        await until_quiet()
         found[index] = await endpoint.ask(request_body(case, "shallow") | {"cache_salt": uuid.uuid4().hex} | fields)
     assert found[0].text == found[1].text
     return found[0], found[1]
