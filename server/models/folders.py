@@ -5,7 +5,16 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from server.models.names import HEADS, HeadRule, choose_head, choose_projector, is_head, models_among, stem_of
+from server.models.names import (
+    HEADS,
+    HeadRule,
+    choose_head,
+    choose_projector,
+    is_head,
+    models_among,
+    starts_as_head,
+    stem_of,
+)
 
 
 @dataclass(frozen=True)
@@ -25,21 +34,16 @@ def with_companions(folder: Path, model: str, files: Collection[str], rule: Head
 
 def models_in(folder: Path) -> Iterator[tuple[str, ModelFile]]:
     """Each with its name. As in llama-server, only a model in a subfolder has companions. Raises OSError."""
-    for file in models_among(_files(folder), _starts_as_head):
+    for file in models_among(_files(folder), starts_as_head):
         yield stem_of(file), ModelFile(folder / file)
     for subfolder in sorted(path for path in folder.glob("[!.]*") if path.is_dir()):
         # Such as lost+found.
         files = _files(subfolder) if os.access(subfolder, os.R_OK | os.X_OK) else set()
-        models = models_among(files, _starts_as_head)
+        models = models_among(files, starts_as_head)
         for file in models:
             name = subfolder.name if len(models) == 1 else f"{subfolder.name}/{stem_of(file)}"
-            yield name, with_companions(subfolder, file, files, _starts_as_head)
+            yield name, with_companions(subfolder, file, files, starts_as_head)
 
 
 def _files(folder: Path) -> set[str]:
     return {path.name for path in folder.iterdir() if not path.name.startswith(".") and path.is_file()}
-
-
-def _starts_as_head(file: str, kind: str) -> bool:
-    """People name their own files freely: `qwen-mtp-q4.gguf` is a model."""
-    return file.lower().startswith(f"{kind}-")

@@ -94,6 +94,11 @@ def is_head(file: str, kind: str) -> bool:
     return f"{kind}-" in path.name or path.name.lower().startswith(f"{kind}-") or path.parent.name.lower() == kind
 
 
+def starts_as_head(file: str, kind: str) -> bool:
+    """The stricter rule, where nobody has asked for a head: `qwen-mtp-q4.gguf` may be a whole model."""
+    return PurePosixPath(file).name.lower().startswith(f"{kind}-")
+
+
 def heads_named(spec_types: Collection[str]) -> tuple[str, ...]:
     """The kinds of head that `--spec-type` asks for."""
     return tuple(kind for kind in HEADS if any(name.startswith(f"draft-{kind}") for name in spec_types))
@@ -126,6 +131,11 @@ def choose_head(
 ) -> str | None:
     heads = [file for file in _whole_ggufs(files) if rule(file, kind)]
     return min(heads, key=lambda head: _distance(head, model, quant), default=None)
+
+
+def choose_own_head(files: Collection[str], model: str, quant: str | None) -> str | None:
+    """The one that comes with a model unasked."""
+    return choose_head(files, "mtp", model, quant, starts_as_head)
 
 
 def choose_projector(files: Collection[str], model: str) -> str | None:

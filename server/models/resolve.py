@@ -14,7 +14,7 @@ from server.models.errors import HubError, ModelError
 from server.models.names import (
     ModelName,
     choose,
-    choose_head,
+    choose_own_head,
     choose_projector,
     heads_named,
     heads_usable,
@@ -222,7 +222,7 @@ def _from_hub(name: ModelName, store: Store, settings: SourceSettings, update: b
     files = hub.files(retry=retry)
     if parts := choose(files, name):
         projector = choose_projector(files, parts[0]) if _wants_projector(settings) else None
-        head = choose_head(files, "mtp", parts[0], name.quant) if _wants_drafter(settings) else None
+        head = choose_own_head(files, parts[0], name.quant) if _wants_drafter(settings) else None
         # The model comes last, so that it is never here without its companions.
         companions = [*([projector] if projector else ()), *(parts_of(head) if head else ())]
         return hub.download(list(dict.fromkeys([*companions, *parts]))) / parts[0]

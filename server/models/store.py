@@ -12,7 +12,7 @@ from urllib.parse import quote
 from filelock import FileLock, Timeout
 
 from server.models.hashes import is_intact
-from server.models.names import MAIN, ModelName, choose, choose_head, choose_projector, parts_of
+from server.models.names import MAIN, ModelName, choose, choose_own_head, choose_projector, parts_of
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class Store:
     def head_beside(self, name: ModelName, model: Path) -> Path | None:
         """The MTP head of a model that is here, if it came whole."""
         for folder in filter(model.is_relative_to, self.snapshots(name)):
-            head = choose_head(files_in(folder), "mtp", model.relative_to(folder).as_posix(), name.quant)
+            head = choose_own_head(files_in(folder), model.relative_to(folder).as_posix(), name.quant)
             if head and not self.first_damaged(folder, parts_of(head)):
                 return folder / head
         return None

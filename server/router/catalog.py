@@ -11,7 +11,7 @@ from server.args.arguments import Invocation, S, validate
 from server.args.sources import Given, overlay
 from server.errors import UsageError
 from server.models.folders import ModelFile, models_in
-from server.models.names import heads_usable
+from server.models.names import heads_named, heads_usable
 from server.models.pulled import pulled_models, same_model
 from server.models.resolve import reads_images
 from server.models.store import Store
@@ -106,16 +106,18 @@ def _by_model(
 
 def _files(file: ModelFile, settings: ServerSettings) -> dict[str, Given]:
     """A model, and those of its companions for which the settings have a use."""
-    paths = {"model": file.path}
-    if heads := [file.heads[kind] for kind in heads_usable(settings.spec_type) if kind in file.heads]:
+    paths, optional = {"model": file.path}, {}
+    kinds = (heads_usable if settings.spec_draft_auto else heads_named)(settings.spec_type)
+    if heads := [file.heads[kind] for kind in kinds if kind in file.heads]:
         paths["spec_draft_model"] = heads[0]
+        optional = {} if heads_named(settings.spec_type) else {"spec_draft_optional": Given("on", str(heads[0]))}
     if file.projector and settings.mmproj_auto:
         paths["mmproj"] = file.projector
         # A damaged one stays, so that the model's load names it.
         with suppress(LoadError):
             if not reads_images(file.projector):
                 del paths["mmproj"]
-    return {name: Given(str(path), str(path)) for name, path in paths.items()}
+    return {name: Given(str(path), str(path)) for name, path in paths.items()} | optional
 
 
 def _validated(kind: type[S], given: Givens) -> S:

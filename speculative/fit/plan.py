@@ -259,6 +259,8 @@ def _draft_part(settings: EngineSettings, machine: Machine, shape: Shape, target
     if not _drafts_with(settings, trained or ("draft-mtp" if is_head else "draft-simple")):
         return None
     if is_head and not shape.can_run_head:
+        if settings.spec_draft_optional:
+            return None
         raise LoadError(f"llama.cpp cannot run an MTP head of {shape.architecture}: leave the draft model out.")
     if trained:
         check_fit(shape, target)

@@ -126,7 +126,8 @@ def plan_warnings(plan: Plan) -> list[str]:
     if shape.has_head and not shape.can_run_head and settings.wants("draft-mtp") is not False:
         warnings.append(f"The model's MTP head is left out: llama.cpp cannot run one of {shape.architecture}.")
     if settings.spec_draft_model and not (plan.asked or plan).draft:
-        warnings.append(f"{settings.spec_draft_model.name} is not loaded: --spec-type names no drafter that uses it.")
+        why = "no drafter can use it" if settings.spec_draft_optional else "--spec-type names no drafter that uses it"
+        warnings.append(f"{settings.spec_draft_model.name} is not loaded: {why}.")
     if 0 < (trained := trained_context(settings, shape)) < min(plan.sizes.n_ctx_seq, settings.ctx_size or 0):
         warnings.append(f"The model was trained for {trained} tokens of context. Its answers get worse beyond that.")
     if full := [place for place, free in _free(plan).items() if plan.usage[place].total > free]:

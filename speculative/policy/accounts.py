@@ -128,8 +128,9 @@ class ModelAccount(Account):
 
     def retry_length(self, request: int, costs: PassCosts, unread: int) -> int:
         """For when it does not pay. A retry is scored without being sent, so it costs only the drafter's time."""
-        # Gaps in a copy are too short to add up to a reason for reading a backlog.
-        self._records[request].credit /= 2
+        if unread >= _BACKLOG:
+            # Gaps in a copy are too short to add up to a reason for reading it.
+            self._records[request].credit /= 2
         seconds = self.seconds + self.further * (self.shortest - 1) + self._backlog_seconds(unread)
         return self.shortest if self._retry(seconds, costs.passes[0]) else 0
 

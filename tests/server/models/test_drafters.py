@@ -51,6 +51,11 @@ def test_nothing_is_fetched_that_would_not_be_used(hub, repos, repo, settings):
     assert (drafter_of(hf_repo=repo, **settings), len(hub.downloads)) == (None, 1)
 
 
+def test_a_whole_model_with_mtp_in_its_name_is_not_fetched_as_a_head(hub, repos):
+    repos["a/headed"]["qwen35-mtp-Q4_K_M.gguf"] = b"GGUF"
+    assert (drafter_of(hf_repo="a/headed"), hub.downloads) == (None, ["qwen35-Q4_K_M.gguf"])
+
+
 def test_the_model_starts_without_a_drafter_that_cannot_be_had(hub, repos, caplog):
     del repos[UNIVERSAL.repo]
     assert drafter_of(hf_repo="a/plain") is None

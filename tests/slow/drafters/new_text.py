@@ -24,7 +24,8 @@ NO_THOUGHT = {"reasoning_effort": "none"}
 
 
 async def until_quiet():
-    """A server reads ahead while it is idle, which would slow the other."""
+    """Two seconds into a pause, a server copies its state or reads ahead, which would slow the other."""
+    await asyncio.sleep(2.2)
     while await asyncio.to_thread(psutil.cpu_percent, 0.3) > 10:
         pass
 
