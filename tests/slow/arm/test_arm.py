@@ -20,6 +20,8 @@ WORK = ROOT / "build" / "arm"
 TRIPLE = "aarch64-linux-gnu"
 # It has the dot-product instructions, and none of the later ones that the build must not use.
 QEMU = ("qemu-aarch64", "-cpu", "neoverse-n1", "-L", f"/usr/{TRIPLE}")
+# That Python needs its own, newer C++ library.
+QEMU += ("-E", f"LD_LIBRARY_PATH={WORK / 'python' / 'lib'}")
 
 
 def run(*command, **options):
