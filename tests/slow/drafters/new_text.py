@@ -64,8 +64,9 @@ async def main(name=DEFAULT_MODEL):
         sides = [(default, NO_THOUGHT), (without, NO_THOUGHT)]
         for category in ("rewrite", "edit"):
             await compare(category.title(), load_cases(category)[:4], sides)
-        long = Case("long", "about 4,000 tokens", (Turn((2 * background())[:18000], 2),))
-        await compare("First token", [long], sides, lambda reply: reply.first_token_seconds)
+        turn = Turn((2 * background())[:18000], 2)
+        tries = [Case("long", f"try {number}", (turn,)) for number in range(1, 5)]
+        await compare("The first token after 4,000", tries, sides, lambda reply: reply.first_token_seconds)
 
 
 if __name__ == "__main__":
