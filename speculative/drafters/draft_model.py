@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from speculative.drafters.base import GoesOn, Guess, ModelDrafter, always
 from speculative.drafters.materials import Materials
 from speculative.drafters.model_guess import DraftLimits, Leaders, unlikely_for_all
-from speculative.drafters.translation import Continuation, Translation, translation_between
+from speculative.drafters.translation import UNSETTLED, Continuation, Translation, translation_between
 from speculative.errors import LoadError
 from speculative.llama.context import Context
 from speculative.llama.vocabulary import Vocabulary
@@ -89,7 +89,9 @@ class DraftModelDrafter(ModelDrafter):
     def _continuation(self, sequence: Sequence) -> Continuation | None:
         window, translation, tokens = self._windows[sequence.id], self._translation, sequence.tokens
         anew = self._starts_anew(sequence)
-        own = translation.extended(*(([], tokens[-_CHARACTER:]) if anew else (window.tokens, tokens[window.seen :])))
+        # For a new window, this only finds out whether the text ends inside a character.
+        kept, unseen = ([], tokens[-_CHARACTER:]) if anew else (window.tokens, tokens[window.seen :])
+        own = translation.extended(kept, unseen)
         if own is None:
             return None
         window.tokens = translation.opening(tokens, self._size // 2) if anew or len(own) > self._size else own
@@ -101,7 +103,7 @@ class DraftModelDrafter(ModelDrafter):
         window, recurrent = self._windows[seq], self._traits.recurrent
         self._go_back(seq, min(common_prefix(window.held, tokens), len(tokens) - 1))
         # A recurrent model is saved before the last tokens, which may be split in another way next time.
-        rest = min(_CHARACTER if recurrent else len(tokens), self._traits.n_batch // sharing)
+        rest = min(UNSETTLED if recurrent else len(tokens), self._traits.n_batch // sharing)
         while chunk := tokens[len(window.held) : max(0, len(tokens) - rest)][: self._traits.n_batch]:
             self._context.evaluate([Span(seq, len(window.held), chunk, 0)])
             window.held += chunk

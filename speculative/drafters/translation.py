@@ -18,7 +18,7 @@ _FIRST_COMPARED = 5
 # Attention parks on a text's first tokens, so a window keeps them.
 _SINKS = 4
 # Text that is appended can change how so many of the last tokens are split.
-_UNSETTLED = 4
+UNSETTLED = 4
 # A line of one word after a control token, as templates name a speaker.
 _ROLE = re.compile(rb"\A\s*\w{1,12}(\n+|\Z)")
 
@@ -126,14 +126,14 @@ class ThroughText:
             return None
         start = len(own)
         while start and own[start - 1] not in self.own_markers:
-            if len(own) - start >= _UNSETTLED and not _is_inside_a_character(self.own.text(own[start:])):
+            if len(own) - start >= UNSETTLED and not _is_inside_a_character(self.own.text(own[start:])):
                 break
             start -= 1
-        before = self.own.text(own[max(0, start - _UNSETTLED) : start])
+        before = self.own.text(own[max(0, start - UNSETTLED) : start])
         return own[:start] + self.own.tokens_after(before, self.own.text(own[start:]) + text)
 
     def continuation(self, own: list[int], tokens: list[int]) -> Continuation:
-        return _TextDraft(self, own, self.target.text(tokens[-_UNSETTLED:]))
+        return _TextDraft(self, own, self.target.text(tokens[-UNSETTLED:]))
 
     def _text(self, tokens: list[int]) -> bytes:
         return self.target.text(token for token in tokens if token not in self._markers)
