@@ -8,7 +8,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 INSTALL = @$(or $(PYTHON),$(error Forerun needs Python 3.11 or newer. Install it, or pass PYTHON=/path/to/python)) \
 	scripts/install.py $(VENV)
 PYTEST = $(BIN)/pytest $(PYTEST_ARGS)
-SUITES = test-real test-calls test-drafters test-kernels test-templates test-harnesses test-device test-arm test-cards test-router test-cluster test-page test-image test-package test-importer test-vision test-peer test-scoring
+SUITES = test-architectures test-zod test-real test-calls test-drafters test-kernels test-templates test-harnesses test-device test-arm test-cards test-router test-cluster test-page test-image test-package test-importer test-vision test-peer test-scoring
 
 .PHONY: help install serve test lint bench bench-kernels bench-router bench-image gpu-bundle test-gpu docs screenshot constraints soak fuzz $(SUITES)
 # The targets share one virtual environment.
@@ -35,6 +35,8 @@ lint:
 	$(BIN)/clang-format --dry-run --Werror $(shell find speculative/kernels/src -type f)
 	$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(BIN)/python scripts/tidy.py)
 
+test-architectures: ## Test each architecture that llama.cpp has a small model of
+test-zod: ## Test that values pass unchanged under the schemas that zod writes (needs Node.js)
 test-real: ## Test with the default model
 test-calls: ## Test tool calls and thinking with SmolLM3, and score them beside LLAMA_SERVER=PATH if it is given
 test-drafters: ## Compare the trained drafters' drafts with llama-server's (needs LLAMA_SERVER=PATH)

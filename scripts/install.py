@@ -50,6 +50,8 @@ class Installed:
 
 
 def install(venv: Path, extras: list[str]) -> None:
+    if sys.platform == "win32":
+        raise BuildError("Forerun does not run on Windows itself. Use WSL2.")
     installed = Installed.read(venv)
     choices = {
         name: os.environ.get(name, installed.choices.get(name, default)).strip() or default

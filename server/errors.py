@@ -47,6 +47,13 @@ class QueueFullError(RequestError):
         )
 
 
+class ClientGoneError(RequestError):
+    """Nobody reads this one: it ends the handler, and gives the log nginx's status for a closed connection."""
+
+    def __init__(self) -> None:
+        super().__init__("The request was cancelled.", status=499, code="cancelled")
+
+
 class CommandError(Exception):
     """The message is one line that names the cause. It is printed with no traceback."""
 

@@ -91,6 +91,8 @@ class Usage:
     accepted: Mapping[str, int] = field(default_factory=dict)
     # The last one that it ran in.
     slot: int = -1
+    # Over 1 if earlier replies broke their schema, and this one was sampled in their place.
+    tries: int = 1
 
     def fills(self, context: int) -> bool:
         return self.prompt_tokens + self.completion_tokens >= context

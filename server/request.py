@@ -135,6 +135,8 @@ class OutputFormat:
 
     schema: Mapping[str, Any] | None = None
     grammar: str | None = None
+    # Whether an object's keys come in the schema's order, so that a reason can be made to precede a verdict.
+    ordered: bool = False
 
 
 @dataclass(frozen=True)

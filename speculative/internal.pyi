@@ -12,6 +12,7 @@ from .drafters.materials import make_drafters as make_drafters
 from .drafters.text.spelling import Spelling as Spelling
 from .engine.embedder_loading import plan_embedder as plan_embedder
 from .engine.embedder_loading import plan_serving as plan_serving
+from .engine.generate import run_steps as run_steps
 from .engine.ledger import Ledger as Ledger
 from .engine.loading import plan_load as plan_load
 from .engine.parts import Parts as Parts

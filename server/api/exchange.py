@@ -5,7 +5,8 @@ A route raises RequestError to refuse a request, and the app gives it the protoc
     @router.post("/v1/things", openapi_extra=describe(ThingBody))
     async def things(http: Request) -> Response:
         body = await read_body(http, ThingBody)
-        submission = await get_service(http).start(translate(body, request_id(http), owner(http)))
+        request = translate(body, request_id(http), owner(http))
+        submission = await while_connected(http, get_service(http).start(request))
         if body.stream:
             return EventStream(submission, ThingWriter())
         [reply] = await collect(http, submission)
@@ -15,7 +16,7 @@ A route raises RequestError to refuse a request, and the app gives it the protoc
 import asyncio
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
@@ -26,12 +27,12 @@ from starlette.types import Receive, Scope, Send
 
 from server.api.inputs.body import Model, parse_body
 from server.api.replies import Reply, assemble, merge_text
-from server.errors import NotServedError, RequestError
+from server.errors import ClientGoneError, NotServedError, RequestError
 from server.events import Event
 from server.service.limits import over_limit
 from server.service.served import Served
 from server.service.service import Service
-from server.service.submission import ClientGoneError, Submission
+from server.service.submission import Submission
 from server.settings.http import HttpSettings
 
 Result = TypeVar("Result")
@@ -128,14 +129,14 @@ async def collect(http: Request, submission: Submission) -> list[Reply]:
     return replies
 
 
-async def while_connected(http: Request, work: Future[Result]) -> Result:
-    """Wait for work in another thread. A client that leaves cancels it, unless it has begun."""
-    with _until_disconnect(http.receive, work):
-        done = asyncio.wrap_future(work)
-        await asyncio.wait([done])
-    if done.cancelled():
+async def while_connected(http: Request, work: Future[Result] | Awaitable[Result]) -> Result:
+    """A client that leaves cancels the work. In another thread, that spares only what has not begun."""
+    task = asyncio.wrap_future(work) if isinstance(work, Future) else asyncio.ensure_future(work)
+    with _until_disconnect(http.receive, work if isinstance(work, Future) else task):
+        await asyncio.wait([task])
+    if task.cancelled():
         raise ClientGoneError
-    return done.result()
+    return task.result()
 
 
 def sse(data: Any, event: str | None = None) -> str:
@@ -214,7 +215,7 @@ class EventStream(Response):
 
 
 @contextmanager
-def _until_disconnect(receive: Receive, work: Submission | Future[Any]) -> Iterator[None]:
+def _until_disconnect(receive: Receive, work: Submission | Future[Any] | asyncio.Future[Any]) -> Iterator[None]:
     """Cancel the work if the client leaves, or if the block ends before it does."""
 
     async def watch() -> None:

@@ -120,6 +120,7 @@ def timings(usage: Usage) -> dict[str, Any]:
             if drafted
         },
         "queue_ms": 1000 * usage.queue_seconds,
+        "tries": usage.tries,
     }
 
 

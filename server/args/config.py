@@ -87,13 +87,14 @@ def read_config(name: str) -> list[tuple[str, Given]]:
             raise UsageError(f"{where}: expected NAME=value")
         key = line.key.upper() if line.key.upper().startswith(("LLAMA_", "GGML_")) else line.key
         known = ChainMap(os.environ, {earlier: given.text for earlier, given in variables})
-        value = _value(unquote(line.value), source.partition("=")[2].lstrip(), known, where)
+        value = _value(line.value, source.partition("=")[2].lstrip(), known, where)
         variables.append((key, Given(value, f"{key} in {where}")))
     return variables
 
 
 def _value(parsed: str, typed: str, variables: Mapping[str, str], where: str) -> str:
     quote = typed[0] if typed.startswith((_DOUBLE, _SINGLE)) else _BARE
+    parsed = parsed if quote else unquote(parsed)
     if quote and re.match(_ESCAPES[quote][0], typed):
         raise UsageError(f"{where}: {_ESCAPES[quote][1]}")
     for quotes, pattern, advice in _AMBIGUOUS:
@@ -101,7 +102,8 @@ def _value(parsed: str, typed: str, variables: Mapping[str, str], where: str) ->
             raise UsageError(f"{where}: {advice}")
 
     def expansion(match: re.Match[str]) -> str:
-        value: str | None = variables.get(match["braced"] or match["bare"]) or match["default"]
+        value: str | None = variables.get(match["braced"] or match["bare"])
+        value = value if value or match["default"] is None else match["default"]
         if value is not None:
             return value
         # Taken as empty, a missing key would leave the server open.

@@ -87,7 +87,7 @@ def read_variables(
         elif name.startswith(("LLAMA", "LAMA") if in_file else PREFIX) or (in_file and PREFIX + name.upper() in own):
             findings.mistakes.append(_unknown("setting", name, names | set(foreign)) + given.source.removeprefix(name))
     texts = {name: given.text for name, given in variables.items()}
-    matches = {option.name: match for option in options if (match := option.find(texts))}
+    matches = {option.name: match for option in options if (match := option.find(texts, str if in_file else unquote))}
     return {setting: Given(text, variables[name].source) for setting, (name, text) in matches.items()}
 
 
@@ -118,8 +118,7 @@ def read_flags(
     """The settings that `argv` gives, and the rest of it: the command's own arguments."""
     by_flag = {flag: option for option in options for flag in option.flags + option.off_flags}
     foreign = {flag: entry for entry in FOREIGN_FLAGS for flag in entry.flags}
-    # A backslash at the end of a line, with a space after it, arrives as a blank word.
-    words = deque(_as_meant(word) for word in argv if word != " ")
+    words = deque(map(_as_meant, argv))
     rest: list[str] = []
     given: dict[str, Given] = {}
 
@@ -136,7 +135,8 @@ def read_flags(
             rest += [word, *words]
             break
         if not _is_flag(word):
-            rest.append(word)
+            # A backslash at the end of a line, with a space after it, arrives as a blank word.
+            rest += [word] * (word != " ")
             continue
         spelling, equals, attached = word.partition("=")
         flag, value = spelling.replace("_", "-"), attached if equals else None

@@ -1,10 +1,10 @@
 """An index of saved states within a byte budget: which one serves a prompt best, and which one goes first."""
 
 from bisect import bisect_left, bisect_right, insort
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from operator import attrgetter
 from typing import Generic, TypeVar
 
 from server.cache.keys import Key
@@ -18,6 +18,8 @@ MIN_GAIN = 16
 COPY_RATIO = 40
 # So many entries on each side of a prompt, in the order of their tokens, are compared with it. The rest share less.
 NEIGHBOURS = 24
+# To make room, the least valuable of so many of the least recently used entries goes.
+EVICTION_CANDIDATES = 64
 
 
 def worth_copying(gain: int, length: int) -> bool:
@@ -36,9 +38,9 @@ class Entry(Generic[State]):
     transient: bool = False
     # If not, this process cannot load it. It is never found, and is the first to go.
     usable: bool = True
-    # The states's count of uses at its last one.
+    # The index's count of uses at its last one.
     used: int = 0
-    # So many of its tokens could come from a later entry instead, while that is on the states.
+    # So many of its tokens could come from a later entry instead, while that is in the index.
     covered: int = 0
     covered_by: int = -1
     serial: int = -1
@@ -72,7 +74,8 @@ class StateIndex(Generic[State]):
     def __init__(self, limit: float) -> None:
         self.limit = limit
         self.nbytes = 0
-        self._entries: dict[int, Entry[State]] = {}
+        # By serial, the least recently used first. Those that cannot be used stand before all others.
+        self._entries: OrderedDict[int, Entry[State]] = OrderedDict()
         # Sorted by tokens, so the entry that shares most with a prompt is a neighbour of the prompt's own place.
         self._sorted: dict[Scope, list[Entry[State]]] = {}
         self._uses = 0
@@ -81,8 +84,8 @@ class StateIndex(Generic[State]):
         return len(self._entries)
 
     def __iter__(self) -> Iterator[Entry[State]]:
-        """The most recently used first."""
-        return iter(sorted(self._entries.values(), key=attrgetter("used"), reverse=True))
+        """The most recently used first. To remove entries on the way, make a list of it."""
+        return reversed(self._entries.values())
 
     def __contains__(self, entry: Entry[State]) -> bool:
         return self._entries.get(entry.serial) is entry
@@ -106,6 +109,8 @@ class StateIndex(Generic[State]):
     def touch(self, entry: Entry[State]) -> None:
         self._uses += 1
         entry.used = self._uses
+        if entry in self:
+            self._entries.move_to_end(entry.serial)
 
     def add(self, entry: Entry[State]) -> list[Entry[State]]:
         """Returns the entries that left: those made redundant, then those evicted, perhaps the new one too."""
@@ -127,6 +132,7 @@ class StateIndex(Generic[State]):
             elif entry.usable and covered >= self._covered(older):
                 older.covered, older.covered_by = covered, entry.serial
         self._entries[entry.serial] = entry
+        self._entries.move_to_end(entry.serial, last=entry.usable)
         insort(self._sorted.setdefault(entry.key.scope, []), entry, key=_packed)
         self.nbytes += entry.nbytes
         return gone + self.shrink(self.limit)
@@ -135,7 +141,8 @@ class StateIndex(Generic[State]):
         """Evict entries until it holds no more than that, and return them."""
         gone = []
         while (excess := self.nbytes - nbytes) > 0:
-            gone.append(min(self._entries.values(), key=lambda entry: self._worth(entry, excess)))
+            oldest = islice(self._entries.values(), EVICTION_CANDIDATES)
+            gone.append(min(oldest, key=lambda entry: self._worth(entry, excess)))
             self.remove(gone[-1])
         return gone
 
@@ -144,8 +151,9 @@ class StateIndex(Generic[State]):
             return
         del self._entries[entry.serial]
         self.nbytes -= entry.nbytes
-        self._sorted[entry.key.scope].remove(entry)
-        if not self._sorted[entry.key.scope]:
+        entries = self._sorted[entry.key.scope]
+        del entries[entries.index(entry, bisect_left(entries, entry.key.token_bytes, key=_packed))]
+        if not entries:
             del self._sorted[entry.key.scope]
 
     def _sides(self, key: Key) -> tuple[Iterator[Entry[State]], ...]:

@@ -91,7 +91,7 @@ class PromptCache:
         on_disk = (*self.disk.files, *self.disk.unwritten) if self.disk else ()
         for entry in on_disk:
             entry.usable &= entry.key != key
-        for saved in self.ram:
+        for saved in list(self.ram):
             if saved.key == key:
                 self.ram.remove(saved)
 
@@ -110,7 +110,7 @@ class PromptCache:
 
     def erase(self, unwanted: Callable[[Key], bool], owner: str | None = None) -> Future[None] | None:
         """Forget every copy of those states. The result is that of `DiskCache.erase`."""
-        for entry in self.ram:
+        for entry in list(self.ram):
             if unwanted(entry.key):
                 self.ram.remove(entry)
         return self.disk.erase(unwanted, owner) if self.disk else None

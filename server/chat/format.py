@@ -80,8 +80,9 @@ class ChatFormat:
         return Prepared(prompt.text, prompt.tokens, prompt.boundaries, prompt.messages, setup, prompt.images)
 
     def forget(self, owner: str) -> None:
-        """Drop the messages that it has kept for an owner, who is a digest as in a scope."""
+        """Drop the messages and grammars that it has kept for an owner, who is a digest as in a scope."""
         self._prompter.forget(partial(is_scope_of, owner))
+        self._setups.grammars.compiled.forget(partial(is_scope_of, owner))
 
     def _render(self, request: GenerationRequest) -> tuple[Prompt, Opening | None]:
         if not isinstance(request.input, Conversation):

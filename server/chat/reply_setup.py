@@ -38,7 +38,7 @@ class ReplySetups:
         }
         self._hidden = self._control - marking
         self._special = re.compile(any_of(vocabulary.special_tokens))
-        self._grammars = Grammars(vocabulary, self._hidden, settings)
+        self.grammars = Grammars(vocabulary, self._hidden, settings)
 
     def make(self, request: GenerationRequest, opening: Opening | None, scope: str) -> ReplySetup:
         """There is no opening for a raw prompt."""
@@ -52,7 +52,7 @@ class ReplySetups:
         else:
             shape, constraints = ReplyShape(), Constraints()
             if request.output_format:
-                grammar = self._grammars.get(ReplyRules(GENERIC, {}, output_format=request.output_format), scope)
+                grammar = self.grammars.get(ReplyRules(GENERIC, {}, output_format=request.output_format), scope)
                 constraints = Constraints(grammar.start, binding=True)
         asked = request.input.reasoning_format if isinstance(request.input, Conversation) else None
         thoughts = asked or self._settings.reasoning_format
@@ -134,7 +134,7 @@ class ReplySetups:
                 output_format=output_format,
                 thinking=thinking if may_think and binding else None,
             )
-            grammar = self._grammars.get(rules, scope)
+            grammar = self.grammars.get(rules, scope)
             shape, constraints = replace(shape, tools=grammar.schemas), replace(constraints, grammar=grammar.start)
         if self._settings.skip_chat_parsing:
             return ReplyShape(), constraints if binding and not opening.in_thought else Constraints()

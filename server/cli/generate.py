@@ -11,16 +11,18 @@ from pathlib import Path
 from server.args.arguments import parse
 from server.args.values import user_path
 from server.chat.format import ChatFormat
-from server.cli.prompting import LocalSettings, chat_tokens, load_engine, read_prompt
+from server.chat.reply.decoder import ReplyDecoder
+from server.cli.prompting import LocalSettings, as_command_errors, load_engine, question
+from server.cli.terminal import read_prompt, show, with_piped_text
 from server.errors import UsageError
-from speculative import Engine, Piece, generate
-from speculative.internal import SAMPLED
+from server.events import Reasoning, Text, Usage
+from server.request import GenerationRequest
+from speculative import Engine, Outcome
+from speculative.internal import SAMPLED, run_steps
 
-# A terminal would obey these, and a model can be made to write them.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SURROGATES = re.compile("[\ud800-\udfff]")
 _MODEL_NAME = re.compile(r"[\w.-]+/[\w.-]+:\w+|\S+\.gguf")
-_DRAFTED = "\x1b[32m{}\x1b[0m"
+_DRAFTED = "\x1b[32m"
 
 
 @dataclass
@@ -34,7 +36,7 @@ class _Tally:
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("prompt", nargs="?", help="with no prompt and no file, stdin is read")
+    source.add_argument("prompt", nargs="?", help="text that is piped in comes before it, or stands alone")
     source.add_argument("-p", "--prompt", dest="flagged_prompt", metavar="TEXT", help="the prompt, as a flag")
     source.add_argument("-f", "--file", type=user_path, help="read the prompt from a file")
     template = parser.add_mutually_exclusive_group()
@@ -53,13 +55,14 @@ def main(argv: list[str]) -> int:
         raise UsageError(f"-n must be at least 1, or -1 for no limit, not {arguments.predict}")
     prompt = _prompt(arguments)
     with load_engine(settings) as engine:
-        if arguments.raw:
-            tokens = engine.vocabulary.tokenize(prompt, add_special=True, parse_special=True)
-        else:
-            tokens = chat_tokens(ChatFormat(engine.vocabulary, settings), prompt, arguments.system_prompt)
-        pieces = generate(engine, tokens, max_tokens=None if arguments.predict < 0 else arguments.predict)
-        tally = _stream(engine, pieces, colour=arguments.show_drafts)
-        print(_closing_line(engine, len(tokens), tally), file=sys.stderr)
+        if settings.reasoning_format == "auto":
+            settings = settings.model_copy(update={"reasoning_format": "none"})
+        request = GenerationRequest("", prompt if arguments.raw else question(prompt, arguments.system_prompt))
+        with as_command_errors():
+            prepared = ChatFormat(engine.vocabulary, settings).prepare(request)
+        decoder = prepared.decoder(engine.sampling, None if arguments.predict < 0 else arguments.predict)
+        tally = _stream(run_steps(engine, prepared.tokens, decoder), decoder, colour=arguments.show_drafts)
+        print(_closing_line(engine, len(prepared.tokens), tally), file=sys.stderr)
     return 0
 
 
@@ -72,6 +75,8 @@ def _prompt(arguments: argparse.Namespace) -> str:
         if arguments.file is None and sys.stdin.isatty():
             print("Type the prompt, then Ctrl-D on a line of its own.", file=sys.stderr)
         prompt = read_prompt(arguments.file or Path("-"))
+    else:
+        prompt = with_piped_text(prompt)
     if not prompt.strip():
         raise UsageError("the prompt is empty: give it as an argument, with -f FILE, or on stdin")
     if _SURROGATES.search(prompt + (arguments.system_prompt or "")):
@@ -79,32 +84,29 @@ def _prompt(arguments: argparse.Namespace) -> str:
     return prompt
 
 
-def _stream(engine: Engine, pieces: Iterable[Piece], *, colour: bool) -> _Tally:
-    tally = _Tally()
-    terminal = sys.stdout.isatty()
-    first_pass, last_text = None, "\n"
-    start = time.perf_counter()
+def _stream(outcomes: Iterable[Outcome], decoder: ReplyDecoder, *, colour: bool) -> _Tally:
+    tally, start, last_text = _Tally(), time.perf_counter(), "\n"
     try:
-        for piece in pieces:
+        for outcome in (each for each in outcomes if each.tokens):
             elapsed = time.perf_counter() - start
-            if first_pass is None:
-                first_pass, tally.prompt_seconds = engine.totals.passes, elapsed
-            tally.tokens += 1
-            tally.first_tokens += engine.totals.passes == first_pass
+            if not tally.tokens:
+                tally.first_tokens, tally.prompt_seconds = len(outcome.tokens), elapsed
+            tally.tokens += len(outcome.tokens)
             tally.generation_seconds = elapsed - tally.prompt_seconds
-            text = _CONTROLS.sub("", piece.text) if terminal else piece.text
-            last_text = text or last_text
-            _write(_DRAFTED.format(text) if colour and text and piece.source != SAMPLED else text)
+            events = [
+                *decoder.drain(outcome.sources),
+                *(decoder.finish(outcome.finish, Usage()) if outcome.finish else ()),
+            ]
+            for event in events:
+                if isinstance(event, Reasoning):
+                    show(event.text, sys.stderr)
+                elif isinstance(event, Text) and event.text:
+                    last_text = event.text
+                    show(event.text, sys.stdout, _DRAFTED if colour and event.source != SAMPLED else "")
     finally:
         if not last_text.endswith("\n"):
-            _write("\n")
+            show("\n", sys.stdout)
     return tally
-
-
-def _write(text: str) -> None:
-    # Bytes, because a locale's encoding may lack characters that the model writes.
-    sys.stdout.buffer.write(text.encode())
-    sys.stdout.buffer.flush()
 
 
 def _closing_line(engine: Engine, prompt_tokens: int, tally: _Tally) -> str:

@@ -28,6 +28,8 @@ def version_line() -> str:
 
 
 def _run(argv: list[str]) -> int:
+    if sys.platform == "win32":
+        raise UsageError("Forerun does not run on Windows itself. Use WSL2.")
     if argv[:1] == ["--version"]:
         print(version_line())
         return 0
@@ -59,9 +61,12 @@ def main(argv: list[str] | None = None) -> int:
         # The reader has left, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except UsageError as error:
+        print(f"forerun: {error}", file=sys.stderr)
+        return 2
     except _expected_errors() as error:
         print(f"forerun: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
+        return 1
 
 
 if __name__ == "__main__":

@@ -9,8 +9,9 @@ from server.args.arguments import parse
 from server.args.values import at_least, list_of, user_path
 from server.bench.sweep import Point, sweep
 from server.bench.tables import figure, new_table, plain_console
-from server.cli.prompting import LocalSettings, load_engine, read_prompt
+from server.cli.prompting import LocalSettings, load_engine
 from server.cli.tasks import make_task, rewrite_prompt
+from server.cli.terminal import read_prompt
 from server.errors import UsageError
 
 _DEPTHS = (0, 512, 1024, 2048, 4096)

@@ -14,12 +14,11 @@ from server import logs
 from server.api.exchange import AFFINITY, read_bytes
 from server.cluster.affinity import routing_key
 from server.cluster.replica import Head
-from server.errors import RequestError
+from server.errors import ClientGoneError, RequestError
 from server.http.failures import error_event, error_response
 from server.http.merged_metrics import merge
 from server.http.prefix import HEALTH_PATHS, strip_prefix
 from server.service.metrics import CONTENT_TYPE
-from server.service.submission import ClientGoneError
 from server.settings.server import ServerSettings
 
 logger = logging.getLogger(__name__)

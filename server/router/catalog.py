@@ -35,6 +35,8 @@ class Entry:
     listed: bool = True
     # The folder above its own for slot files. Files that lie there can be restored too.
     common_slots: Path | None = None
+    # Its settings as a command line, where clients of llama-server's router look for the context.
+    args: tuple[str, ...] = ()
 
 
 def serves_several(invocation: Invocation[ServerSettings]) -> bool:
@@ -131,7 +133,19 @@ def _entry(name: str, source: str, given: Givens) -> Entry:
     paths = {"cache_dir": own.cache_dir, "slot_save_path": own.slot_save_path}
     changes = {setting: path and path / folder for setting, path in paths.items()}
     settings = own.model_copy(update={"alias": tuple(dict.fromkeys([name, *own.alias])), **changes})
-    return Entry(name, source, settings, _validated(PresetOnly, given), common_slots=own.slot_save_path)
+    return Entry(name, source, settings, _validated(PresetOnly, given), True, own.slot_save_path, _args(own, given))
+
+
+def _args(settings: ServerSettings, given: Givens) -> tuple[str, ...]:
+    """Only numbers and switches: a text may be a key, a path or a prompt."""
+    words: list[str] = []
+    for option in ServerSettings.options():
+        value = getattr(settings, option.name) if option.name in given else None
+        if isinstance(value, bool):
+            words += (option.flags if value else option.off_flags)[:1]
+        elif isinstance(value, int | float):
+            words += option.flags[0], str(value)
+    return tuple(words)
 
 
 def _check_names(entries: list[Entry]) -> None:

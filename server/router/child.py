@@ -78,8 +78,10 @@ def _serve(channel: Connection, name: str, settings: ServerSettings, common_slot
 
 
 def _end_with_router(folder: Path) -> None:
-    """Nothing is ever written to stdin. The system closes it when the router ends, by whatever cause."""
-    os.read(sys.stdin.fileno(), 1)
+    """Echoes the router's pulse. The system closes stdin when the router ends, by whatever cause."""
+    with suppress(OSError):
+        while pulse := os.read(sys.stdin.fileno(), 1):
+            os.write(sys.stdin.fileno(), pulse)
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
 

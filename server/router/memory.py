@@ -36,9 +36,9 @@ def measure(settings: ServerSettings) -> Need:
     used = [device for device in plan.devices if plan.usage[device.name].total]
     devices = frozenset(device.name for device in used)
     crowded = frozenset(each.name for each in used if plan.usage[each.name].total > each.free - plan.margin(each))
-    return Need(devices, (devices or frozenset([HOST])) if refused else crowded, plan.usage[HOST].total)
+    return Need(devices, (devices or frozenset([HOST])) if refused else crowded, plan.ram.total)
 
 
 def planned_host_bytes(settings: ServerSettings) -> int:
     """What a load would take now."""
-    return plan_serving(settings).usage[HOST].total
+    return plan_serving(settings).ram.total

@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import logging
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -19,9 +21,13 @@ from server.router.catalog import Entry
 from server.router.memory import HOST, Need
 from server.slots.manager import SAVE_SECONDS
 
+logger = logging.getLogger(__name__)
+
 MEASURE = "measure"
 SCALES_PATH = "/lora-adapters"
 _EXIT_SECONDS = 10.0
+# A child echoes each byte on its stdin. Missed echoes are counted, not timed, so a machine that slept kills no child.
+PULSE_SECONDS, MISSED_PULSES = 1.0, 30
 _BEHIND_THE_ROUTER = {
     "api_key": (),
     "api_key_file": None,
@@ -54,14 +60,18 @@ class Child:
         self._folder = tempfile.mkdtemp(prefix="forerun-")
         self.socket = f"{self._folder}/model.sock"
         self._channel, theirs = Pipe()
-        with theirs:
+        self._pulse, stdin = socket.socketpair()
+        self._pulse.setblocking(False)
+        with theirs, stdin:
             try:
-                self._process = _spawn(theirs.fileno(), self._folder)
+                self._process = _spawn(theirs.fileno(), stdin.fileno(), self._folder)
             except OSError:
+                self._pulse.close()
                 shutil.rmtree(self._folder)
                 raise
         self.pid = self._process.pid
         threading.Thread(target=self._listen, name="child", daemon=True).start()
+        self._watchdog = asyncio.create_task(self._kill_when_silent())
 
     async def introduce(self) -> None:
         settings = self._entry.settings.model_copy(update={**_BEHIND_THE_ROUTER, "host": self.socket})
@@ -109,6 +119,17 @@ class Child:
             raise ChildGoneError
         return answer
 
+    async def _kill_when_silent(self) -> None:
+        missed = 0
+        while missed < MISSED_PULSES:
+            await asyncio.sleep(PULSE_SECONDS)
+            missed += 1
+            with suppress(OSError):
+                self._pulse.send(b".")
+                missed = 0 if self._pulse.recv(MISSED_PULSES) else missed
+        logger.error("The process of %s no longer answers, and is killed", self._entry.name)
+        self._process.kill()
+
     def _listen(self) -> None:
         with suppress(EOFError, OSError):
             while True:
@@ -125,20 +146,20 @@ class Child:
         self.exit_code = code
         if self._deadline:
             self._deadline.cancel()
-        if self._process.stdin:
-            self._process.stdin.close()
+        self._watchdog.cancel()
+        self._pulse.close()
         shutil.rmtree(self._folder, ignore_errors=True)
         self._answers.put_nowait(None)
         self.exited.set()
         self._on_exit()
 
 
-def _spawn(channel: int, folder: str) -> subprocess.Popen[bytes]:
+def _spawn(channel: int, stdin: int, folder: str) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         # It imports what this process does, and not a `server` in the working folder.
         [sys.executable, "-P", "-m", "server.router.child", str(channel), folder],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        stdin=subprocess.PIPE,
+        stdin=stdin,
         pass_fds=[channel],
         # Ctrl-C would reach it twice, from the terminal and from the router, and a second signal skips the save.
         start_new_session=True,

@@ -13,14 +13,13 @@ from starlette.types import Receive, Scope, Send
 
 from server.api.exchange import owner, parse, read_bytes, request_id
 from server.api.responses.store import affinity_of
-from server.errors import RequestError
+from server.errors import ClientGoneError, RequestError
 from server.http.failures import error_event
 from server.router.calls import ChildGoneError, NotTakenError, call
 from server.router.model import WATCHED_PATHS, Model
 from server.router.process import SCALES_PATH, Child
 from server.router.roster import Roster
 from server.service.metrics import CONTENT_TYPE
-from server.service.submission import ClientGoneError
 from speculative.internal import SWITCH_WORDS
 
 _TRIES = 3

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -21,6 +22,7 @@ from server.service.metrics import CONTENT_TYPE
 
 router = APIRouter()
 _STARTED = int(time.time())
+_METRICS_SECONDS = 3
 
 
 @router.get("/models")
@@ -54,7 +56,7 @@ def _card(model: Model) -> dict[str, Any]:
         **({"context_length": settings.ctx_size} if settings.ctx_size and settings.parallel <= 1 else {}),
         **model.card,
         "source": model.entry.source,
-        "status": {"value": model.status, **failure},
+        "status": {"value": model.status, "args": model.entry.args, **failure},
     }
 
 
@@ -109,7 +111,14 @@ async def metrics(http: Request) -> Response:
         return await relay(http)
 
     async def page(model: Model) -> tuple[str, bytes]:
-        own = await ask(model.running.socket, "/metrics") if model.running else (model.asleep or {}).get("/metrics")
+        own = (model.asleep or {}).get("/metrics")
+        # A child that hangs must not hide the others' figures.
+        with suppress(TimeoutError):
+            own = (
+                await asyncio.wait_for(ask(model.running.socket, "/metrics"), _METRICS_SECONDS)
+                if model.running
+                else own
+            )
         return model.name, generate_latest(_Figures(model)) + (own.body if own and own.status == 200 else b"")
 
     pages = await asyncio.gather(*map(page, roster_of(http).models.values()))

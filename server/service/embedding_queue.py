@@ -11,6 +11,7 @@ from itertools import chain
 
 from server.errors import QueueFullError
 from server.service.threads import shutting_down
+from server.slots.scheduler import MIN_CHUNK, rows_beside_streams
 from speculative import Embedder
 from speculative.internal import Passage, Vector
 
@@ -30,11 +31,17 @@ class _Request:
 class EmbeddingQueue:
     """It lives on the event loop."""
 
-    def __init__(self, embedder: Embedder, runner: Runner, max_queue: int) -> None:
+    def __init__(
+        self, embedder: Embedder, runner: Runner, max_queue: int, writing: Callable[[], bool] = lambda: False
+    ) -> None:
+        """While the model is `writing` too, passes are as short as those of a prompt."""
         self.embedder = embedder
         self.tokens = self.passes = 0
         self.seconds = 0.0
         self._runner = runner
+        self._writing = writing
+        # Tokens a second, in the last pass that was long enough to tell.
+        self._rate = 0.0
         self._max_queue = max_queue
         # By owner, in the order in which they fill the next pass.
         self._open: dict[str, deque[_Request]] = {}
@@ -73,31 +80,42 @@ class EmbeddingQueue:
 
     async def _run(self) -> None:
         while chosen := self._choose():
-            passages, started = [request.passages[index] for request, index in chosen], time.perf_counter()
             try:
-                results = await asyncio.wrap_future(self._runner(partial(self._evaluate, passages)))
+                results = await self._in_pieces(chosen)
             except Exception as error:
-                results = error
-            if isinstance(results, Exception):
                 for request, _ in chosen:
-                    _fail(request, results)
+                    _fail(request, error)
                 continue
-            self.passes += 1
-            self.tokens += sum(map(len, passages))
-            self.seconds += time.perf_counter() - started
-            for (request, index), result in zip(chosen, results, strict=True):
+            for (request, index), result in zip(chosen, results, strict=False):
                 request.results[index] = result
                 if len(request.results) == len(request.passages) and not request.done.done():
                     request.done.set_result([result for _, result in sorted(request.results.items())])
+
+    async def _in_pieces(self, chosen: list[tuple[_Request, int]]) -> list[Vector]:
+        """Nothing, if nobody waits for them any more."""
+        passages, start = [request.passages[index] for request, index in chosen], 0
+        while not all(request.done.done() for request, _ in chosen):
+            piece = self.embedder.next_piece(passages, start, self._most_rows())
+            results = await asyncio.wrap_future(self._runner(partial(self._evaluate, passages, piece)))
+            if isinstance(results, Exception):
+                raise results
+            if piece.stop is None:
+                return results
+            start = piece.stop
+        return []
+
+    def _most_rows(self) -> int:
+        return min(self.embedder.rows, rows_beside_streams(self._rate)) if self._writing() else self.embedder.rows
 
     def _choose(self) -> list[tuple[_Request, int]]:
         """A request's longest texts while they fit, and its shortest in the room that those leave."""
         self._take_turns()
         chosen: list[tuple[_Request, int]] = []
         passages: list[Passage] = []
+        rows = self._most_rows()
         for request in chain(*self._open.values()):
             for end in (0, -1):
-                while request.waiting and self.embedder.fits(passages, request.passages[request.waiting[end]]):
+                while request.waiting and self.embedder.fits(passages, request.passages[request.waiting[end]], rows):
                     chosen.append((request, request.waiting[end]))
                     passages.append(request.passages[request.waiting[end]])
                     del request.waiting[end]
@@ -110,12 +128,17 @@ class EmbeddingQueue:
         self._open = {owner: own for owner, own in turns if own}
         next(iter(self._open.values()), deque()).rotate(-1)
 
-    def _evaluate(self, passages: list[Passage]) -> list[Vector] | Exception:
+    def _evaluate(self, passages: list[Passage], piece: slice) -> list[Vector] | Exception:
         """An error that was raised here would end the slots' worker."""
+        started, rows = time.perf_counter(), sum(len(passage.tokens[piece]) for passage in passages)
         try:
-            return self.embedder.run(passages)
+            results = self.embedder.evaluate(passages, piece)
         except Exception as error:
             return error
+        seconds = time.perf_counter() - started
+        self.passes, self.tokens, self.seconds = self.passes + 1, self.tokens + rows, self.seconds + seconds
+        self._rate = rows / seconds if rows >= MIN_CHUNK else self._rate
+        return results
 
 
 def _fail(request: _Request, error: Exception) -> None:

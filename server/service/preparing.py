@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from server.abandoning import stop_if_abandoned
 from server.chat.format import ChatFormat
 from server.chat.prompt.prompter import Prompt
 from server.errors import ContextOverflowError, RequestError
@@ -38,6 +39,7 @@ class Preparer:
         self._refuse_hopeless(request)
         self._check(request)
         sampling = self._sampling(request.sampling)
+        stop_if_abandoned()
         prepared = self._chat.prepare(request)
         if not prepared.tokens:
             raise RequestError("The prompt is empty.", param="prompt")

@@ -51,7 +51,9 @@ class Service(Served):
 
     def embed_with(self, embedder: Embedder) -> None:
         """Its passes take turns with the steps: two at once would fight for the cores."""
-        self.embedding = EmbeddingQueue(embedder, self.slots.between_steps, self.settings.max_queue)
+        self.embedding = EmbeddingQueue(
+            embedder, self.slots.between_steps, self.settings.max_queue, lambda: self.slots.has_jobs
+        )
 
     async def start(self, *requests: GenerationRequest) -> Submission:
         """Queue the requests, which differ only in their prompts: all or none. Their choices are numbered in order.
@@ -115,8 +117,9 @@ class Service(Served):
                 raise RequestError(f"Cannot check replies against the schema of {subject}: {fault}.", param=param)
 
     def forget(self, owner: str) -> None:
-        """Drop the messages and replies that are kept for an owner's next requests."""
+        """Drop the messages, schemas and replies that are kept for an owner's next requests."""
         self.chat.forget(owner)
+        self._checker.forget()
         self._foresight.forget(owner)
 
     async def render(self, request: GenerationRequest) -> Prompt:

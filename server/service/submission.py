@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from server.cache.keys import Fingerprint
 from server.chat.reply.decoder import ReplyDecoder
-from server.errors import RequestError
+from server.errors import ClientGoneError, RequestError
 from server.events import (
     CallArguments,
     CallEnd,
@@ -29,13 +29,6 @@ from server.request import Message, ToolCall
 
 # Events in order, each with the index of its choice.
 Batch = list[tuple[int, Event]]
-
-
-class ClientGoneError(RequestError):
-    """Nobody reads this one: it ends the handler, and gives the log nginx's status for a closed connection."""
-
-    def __init__(self) -> None:
-        super().__init__("The request was cancelled.", status=499, code="cancelled")
 
 
 class LoopWaker:

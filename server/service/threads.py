@@ -4,8 +4,10 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from threading import Event
 from typing import Any, TypeVar
 
+from server.abandoning import ABANDONED
 from server.errors import RequestError
 from server.service.limits import over_limit
 from speculative import InputError
@@ -23,7 +25,7 @@ def shutting_down() -> RequestError:
 
 
 class PreparingThreads:
-    """A thread cannot be stopped. One that overruns fails its request, and keeps its place until it really ends."""
+    """Work that overruns or loses its client stops at its next `stop_if_abandoned`, and keeps its thread until then."""
 
     def __init__(self, time_limit: float) -> None:
         self._time_limit = time_limit
@@ -42,10 +44,15 @@ class PreparingThreads:
         if self._closed:
             self._free.release()
             raise shutting_down()
-        future = asyncio.wrap_future(self._pool.submit(copy_context().run, work))
+        context, abandoned = copy_context(), Event()
+        context.run(ABANDONED.set, abandoned)
+        future = asyncio.wrap_future(self._pool.submit(context.run, work))
         self._running.add(future)
         future.add_done_callback(self._ended)
-        await asyncio.wait([future], timeout=self._time_limit)
+        try:
+            await asyncio.wait([future], timeout=self._time_limit)
+        finally:
+            abandoned.set()
         if not future.done():
             raise over_limit("Too many seconds to prepare the request", self._time_limit, "max_prepare_seconds")
         try:

@@ -11,7 +11,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from server.cache.budget import MIB, choose_budget
+from server.cache.budget import choose_budget
 from server.cache.format import remove_partial_files
 from server.cache.origin import Origin
 from server.cache.store import PromptCache
@@ -25,7 +25,6 @@ from server.slots.slot import Slot
 from server.slots.status import describe_index, describe_slot
 from server.slots.worker import Worker, report_failure
 from speculative import Engine
-from speculative.internal import host_memory
 
 logger = logging.getLogger(__name__)
 
@@ -61,10 +60,7 @@ class SlotManager:
 
         if settings.slot_save_path:
             remove_partial_files(settings.slot_save_path)
-        kv_bytes, mapped = (engine.description.get("memory_mib", {}).get(kind, 0) * MIB for kind in ("kv", "mapped"))
-        free = host_memory()[0]
-        # Weights that cannot all stay in memory are paged anyway, and a conversation is still worth its room.
-        budget = choose_budget(settings, max(int(free - mapped), free // 4), kv_bytes / engine.traits.n_ctx)
+        budget = choose_budget(settings, engine.facts.spare_ram, engine.facts.kv_bytes / engine.traits.n_ctx)
         self.origin = Origin(engine.identity, engine.vocabulary.size)
         self._cache = PromptCache(settings, budget, self.origin, engine.traits, self._wake)
         self._pool = Pool(engine, self._cache, settings, budget)
@@ -74,6 +70,10 @@ class SlotManager:
 
     def start(self) -> None:
         self._thread.start()
+
+    @property
+    def has_jobs(self) -> bool:
+        return bool(self._open)
 
     def check_room(self, jobs: int, scope: Scope) -> None:
         """Raises QueueFullError if so many more would be refused now."""

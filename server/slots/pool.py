@@ -36,9 +36,7 @@ class Pool:
         self._cache = cache
         self._caching = settings.cache_prompt
         self._copies_idle = settings.cache_idle_slots
-        # Where logits have the same bits, our own attention runs, and it reads only a sequence's own cells.
-        own_cells_only = engine.description.get("cpu_kernels", {}).get("same_bits", False)
-        self._clears_idle = settings.cache_idle_slots and engine.traits.pools_cells and not own_cells_only
+        self._clears_idle = settings.cache_idle_slots and engine.traits.pools_cells and not engine.facts.own_attention
         self._budget = budget
         self._releases = 0
 

@@ -29,9 +29,7 @@ def share_rows(demands: Sequence[Demand], n_ubatch: int, prompt_rate: float) -> 
     if not reading:
         return rows
 
-    budget = n_ubatch
-    if len(reading) < len(demands):
-        budget = min(budget, max(MIN_CHUNK, _whole_groups(int(prompt_rate * STREAM_PAUSE))))
+    budget = min(n_ubatch, rows_beside_streams(prompt_rate)) if len(reading) < len(demands) else n_ubatch
 
     # The oldest prompt is sure of half, so none starves. The rest goes to whichever will finish first.
     oldest = reading[0]
@@ -43,6 +41,10 @@ def share_rows(demands: Sequence[Demand], n_ubatch: int, prompt_rate: float) -> 
         rows[index] += granted
         budget -= granted
     return rows
+
+
+def rows_beside_streams(prompt_rate: float) -> int:
+    return max(MIN_CHUNK, _whole_groups(int(prompt_rate * STREAM_PAUSE)))
 
 
 def _whole_groups(rows: int) -> int:

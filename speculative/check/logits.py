@@ -82,7 +82,7 @@ class LogitsCheck:
         self._models = [drafter for drafter in parts.drafters if isinstance(drafter, ModelDrafter)]
         self._engine = Engine(replace(parts, policy=FixedPolicy(), drafters=[self._drafter, *self._models]))
         self._reply: list[int] = []
-        self._exact = bool(parts.description["cpu_kernels"]["same_bits"])
+        self._exact = parts.facts.same_bits
 
     def findings(self) -> Iterator[Finding]:
         plain = self._run(drafts=False)[0]

@@ -1,5 +1,6 @@
 """The library's door for models that embed texts, or rank them against a query."""
 
+import math
 import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -22,8 +23,9 @@ class Embedder:
         self.vocabulary = parts.vocabulary
         self.pooling = parts.pooling
         self.width = parts.context.width
-        # The most tokens in one text.
+        # The most tokens in one text, and in a pass that several share.
         self.longest = parts.sizes.longest
+        self.rows = parts.sizes.rows
         self.description = parts.description
         self._parts = parts
         self._pairs = PairFormat(parts.vocabulary)
@@ -77,10 +79,11 @@ class Embedder:
                 raise InputError(f"Text {index} is too large: {size}. Split it.")
             self.vocabulary.check((min(passage.tokens), max(passage.tokens)))
 
-    def fits(self, chosen: Sequence[Passage], passage: Passage) -> bool:
+    def fits(self, chosen: Sequence[Passage], passage: Passage, most_rows: float = math.inf) -> bool:
         """Whether it can share a pass with those. A long one has a pass to itself."""
         sizes = self._parts.sizes
-        return not chosen or (len(chosen) < sizes.texts and sum(map(len, chosen)) + len(passage) <= sizes.rows)
+        rows = sum(map(len, chosen)) + len(passage)
+        return not chosen or (len(chosen) < sizes.texts and rows <= min(sizes.rows, most_rows))
 
     def run(self, passages: Sequence[Passage]) -> list[Vector]:
         """A result for each, from as many passes as it takes."""
@@ -90,10 +93,19 @@ class Embedder:
             chosen: list[Passage] = []
             while waiting and self.fits(chosen, waiting[0]):
                 chosen.append(waiting.popleft())
-            with self._lock:
-                self._parts.check_weights()
-                results += self._parts.context.evaluate(chosen)
+            results += self.evaluate(chosen)
         return results
+
+    def next_piece(self, passages: Sequence[Passage], start: int, most_rows: int) -> slice:
+        """Of passages that fit one pass. It is all of them, unless one text alone can be read in pieces."""
+        in_pieces = self._parts.sizes.in_pieces and len(passages) == 1
+        return slice(start, start + most_rows if in_pieces and start + most_rows < len(passages[0]) else None)
+
+    def evaluate(self, passages: Sequence[Passage], piece: slice = slice(None)) -> list[Vector]:
+        """The results count after the last piece. Nothing else may be evaluated between a text's pieces."""
+        with self._lock:
+            self._parts.check_weights()
+            return self._parts.context.evaluate(passages, piece)
 
     def close(self) -> None:
         with self._lock:

@@ -77,6 +77,7 @@ class Engine:
         self.adapters = parts.adapters
         self.identity = parts.identity
         self.description = parts.description
+        self.facts = parts.facts
         self._target = target
         self._policy = policy
         self._clock = clock

@@ -1,12 +1,14 @@
 """One prompt's answer, through the same step as a server's."""
 
 import codecs
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
+from speculative.decoder import Decoder
 from speculative.decoding.sampling import SamplingDecoder
 from speculative.engine.engine import Engine
-from speculative.engine.work import Work
+from speculative.engine.work import Outcome, Work
 from speculative.errors import MemoryFullError
 from speculative.sequence import DraftHints, token_ids
 from speculative.settings.sampling_params import SamplingParams
@@ -41,12 +43,28 @@ def generate(
 
     What the call before has evaluated is reused, as far as the two prompts agree.
     """
-    vocabulary, hints = engine.vocabulary, hints or DraftHints()
+    vocabulary = engine.vocabulary
     if isinstance(prompt, str):
         prompt = vocabulary.tokenize(prompt, add_special=True, parse_special=True)
     tokens = token_ids(prompt)
     decoder = SamplingDecoder(vocabulary, params or engine.sampling, text_only(tokens), max_tokens)
     characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    with closing(run_steps(engine, tokens, decoder, hints, images)) as outcomes:
+        for outcome in outcomes:
+            for count, (token, source) in enumerate(zip(outcome.tokens, outcome.sources, strict=True), 1):
+                data = b"" if token in vocabulary.end_tokens else vocabulary.piece(token)
+                finish = outcome.finish if count == len(outcome.tokens) else None
+                yield Piece(token, characters.decode(data, final=finish is not None), source, finish)
+
+
+def run_steps(
+    engine: Engine,
+    tokens: Sequence[int],
+    decoder: Decoder,
+    hints: DraftHints | None = None,
+    images: Iterable[Image] = (),
+) -> Generator[Outcome, None, None]:
+    hints = hints or DraftHints()
     sequence = engine.reopen(hints.scope)
     try:
         reused = engine.begin(sequence, tokens, decoder, hints, images=images)
@@ -60,10 +78,7 @@ def generate(
             if outcome.prompt_rows and sequence.evaluated == mark:
                 engine.checkpoint(sequence)
                 del sequence.checkpoints[:-2]
-            for count, (token, source) in enumerate(zip(outcome.tokens, outcome.sources, strict=True), 1):
-                data = b"" if token in vocabulary.end_tokens else vocabulary.piece(token)
-                finish = outcome.finish if count == len(outcome.tokens) else None
-                yield Piece(token, characters.decode(data, final=finish is not None), source, finish)
+            yield outcome
             if outcome.error:
                 raise outcome.error
             if outcome.starved:

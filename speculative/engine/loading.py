@@ -15,7 +15,8 @@ from speculative.drafters.materials import Materials, Models, Trained, make_draf
 from speculative.drafters.model_guess import CANDIDATES
 from speculative.engine.identity import identity_of
 from speculative.engine.model_files import ModelFiles, watch
-from speculative.engine.parts import Parts
+from speculative.engine.parts import Facts, Parts
+from speculative.engine.same_bits import Rounding, try_rounding
 from speculative.engine.vision import Vision
 from speculative.errors import EvaluationError, LoadError
 from speculative.fit.plan import Plan
@@ -133,6 +134,8 @@ def _build(plan: Plan, assemble: Callable[[Parts], Built]) -> Built:
         with_models = [drafter for drafter in drafters if isinstance(drafter, ModelDrafter)]
         _warn_of_cut_drafts(settings, target.traits)
         _warm_up(target, with_models)
+        rounding = try_rounding(plan, target, adapters)
+        log.info("%s", rounding.line)
         if plan.sizes.device_checkpoints:
             target.keep_brief_states_on_device()
         parts = Parts(
@@ -149,7 +152,13 @@ def _build(plan: Plan, assemble: Callable[[Parts], Built]) -> Built:
             ),
             check_weights=check_weights,
             on_close=vocabulary.let_go,
-            description=_describe(plan, drafters),
+            description=_describe(plan, drafters, rounding),
+            facts=Facts(
+                same_bits=not rounding.varies_because,
+                own_attention=rounding.own_attention,
+                kv_bytes=sum(usage.kv for usage in plan.usage.values()),
+                spare_ram=plan.spare_ram,
+            ),
             vision=Vision(plan, model, target.traits.n_ubatch) if plan.projector else None,
         )
         engine = assemble(parts)
@@ -182,10 +191,12 @@ def _trained(plan: Plan, model: Model, target: Context, threads: ThreadPools, on
     return Trained(kind, model, part.shape, plan.draft_sizes.n_ubatch, make_context)
 
 
-def _describe(plan: Plan, drafters: list[Drafter]) -> dict[str, Any]:
+def _describe(plan: Plan, drafters: list[Drafter], rounding: Rounding) -> dict[str, Any]:
     """The plan, with the very values that llama.cpp was given."""
     description = describe_plan(plan)
     description["model"] |= {**model_values(plan, plan.target), "numa": plan.settings.numa}
+    description["cpu_kernels"]["same_bits"] = not rounding.varies_because
+    description["plan"].append(rounding.line)
     description["context"] = context_values(plan)
     description["draft_context"] = context_values(plan, draft=plan.draft or plan.target) if plan.model_drafts else None
     description["environment"] = {name: value for name, value in os.environ.items() if name.startswith("GGML_")}

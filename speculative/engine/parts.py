@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from speculative.adapters import Adapter
 from speculative.drafters.base import Drafter
+from speculative.fit.machine import host_memory
 from speculative.policy.base import Clock, Policy
 from speculative.settings.sampling_params import SamplingParams
 from speculative.target import Target
@@ -14,6 +15,19 @@ from speculative.target import Target
 if TYPE_CHECKING:
     from speculative.engine.vision import Vision
     from speculative.llama.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What callers steer by. `description` is only for display."""
+
+    # Whether a row's logits depend on its tokens alone.
+    same_bits: bool = False
+    # Whether our attention runs. With any other, a pass in a unified cache pays for every cell that is in use.
+    own_attention: bool = False
+    kv_bytes: int = 0
+    # Bytes of RAM that the plan leaves for caches.
+    spare_ram: int = field(default_factory=lambda: host_memory()[0])
 
 
 @dataclass(frozen=True)
@@ -29,6 +43,7 @@ class Parts:
     # The model, and each setting that a saved state depends on.
     identity: Mapping[str, str] = field(default_factory=dict)
     description: Mapping[str, Any] = field(default_factory=dict)
+    facts: Facts = field(default_factory=Facts)
     # Raises ModelChangedError if a file of mapped weights has been written to.
     check_weights: Callable[[], None] = lambda: None
     on_close: Callable[[], None] = lambda: None

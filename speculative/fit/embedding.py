@@ -24,6 +24,7 @@ class PassSizes:
     # What the texts that share a pass may come to.
     rows: int
     texts: int
+    in_pieces: bool
 
 
 def pass_sizes(settings: EngineSettings, shape: Shape, pooling: Pooling, *, writes: bool) -> PassSizes:
@@ -39,7 +40,8 @@ def pass_sizes(settings: EngineSettings, shape: Shape, pooling: Pooling, *, writ
     if writes and not in_pieces:
         longest = rows
     # Each sequence of a recurrent model has a large state.
-    return PassSizes(longest, rows if in_pieces else longest, rows, 1 if shape.state_bytes else min(_MOST_TEXTS, rows))
+    texts = 1 if shape.state_bytes else min(_MOST_TEXTS, rows)
+    return PassSizes(longest, rows if in_pieces else longest, rows, texts, in_pieces)
 
 
 def asked_embedder_plan(

@@ -64,7 +64,8 @@ def host_memory(platform: str = sys.platform, root: Path = Path("/")) -> tuple[i
     memory = psutil.virtual_memory()
     if platform == "darwin":
         # macOS compresses or pages out all but wired memory on demand, and grows its swap as it must.
-        return max(memory.available, (memory.total - getattr(memory, "wired", 0)) * 2 // 3), 2 * memory.total
+        # A sixth stays for other programs, which comes to about what Metal lets one program have.
+        return max(memory.available, memory.total * 5 // 6 - getattr(memory, "wired", 0)), 2 * memory.total
     free, limit = memory.available, memory.total + psutil.swap_memory().total
     for group in _control_groups(root, "memory") if platform == "linux" else ():
         most = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")

@@ -18,7 +18,17 @@ from speculative.fit.placement import Placement, choose_devices, expert_layers, 
 from speculative.fit.projector import ProjectorPart
 from speculative.fit.shape import Header, Shape
 from speculative.fit.trained import check_fit, check_named, feature_usage, trained_kind, trained_sizes
-from speculative.fit.usage import Sizes, Usage, adapter_usage, add_up, context_usage, spread, weight_usage, whole_blocks
+from speculative.fit.usage import (
+    CELL_BLOCK,
+    Sizes,
+    Usage,
+    adapter_usage,
+    add_up,
+    context_usage,
+    spread,
+    weight_usage,
+    whole_blocks,
+)
 from speculative.settings.engine import EngineSettings
 
 _AUTO_SLOTS = 4
@@ -151,11 +161,16 @@ class Plan:
         mode = self.settings.effective_load_mode
         return "mlock" if mode == "mmap+mlock" and self.kernels.packs else mode
 
+    @cached_property
+    def ram(self) -> Usage:
+        """The one account of the host's memory. Mapped weights count, though the system calls their pages free."""
+        return sum((self.usage[device.name] for device in self.devices if device.shares_ram), self.usage[HOST])
+
     @property
-    def mapped_bytes(self) -> int:
-        """The most of its weights that the CPU reads from their file's pages, which the system counts as free."""
-        copied = self.settings.effective_load_mode in ("none", "mlock", "mmap+mlock", "dio")
-        return 0 if copied or self.kernels.packs else _host_weights(self.target, self.draft)
+    def spare_ram(self) -> int:
+        """What is left for caches. Weights that cannot all stay are paged anyway, and then leave them a quarter."""
+        free, ram = self.machine.free, self.ram
+        return free - ram.total if ram.total < free else max(0, free - ram.beside_weights) // 4
 
     @property
     def pipelined(self) -> bool:
@@ -220,6 +235,9 @@ def _asked_sizes(
         n_ctx_seq = whole_blocks(whole_blocks(settings.ctx_size) // streams)
     else:
         n_ctx_seq = whole_blocks(min(trained_context(settings, shape), _LONGEST_DEFAULT) or _UNKNOWN_DEFAULT)
+    if "position_embd.weight" in shape.tensors:
+        # llama.cpp aborts at a position beyond the table.
+        n_ctx_seq = min(n_ctx_seq, max(CELL_BLOCK, shape.n_ctx_train // CELL_BLOCK * CELL_BLOCK))
     n_batch = min(settings.batch_size, n_ctx_seq * streams)
     if n_batch < n_seq:
         raise LoadError(f"{n_seq} slots need a --batch-size of at least {n_seq}, not {n_batch}.")

@@ -7,7 +7,7 @@ from typing import Any
 
 from speculative.errors import LoadError
 from speculative.fit.embedding import asked_embedder_plan, pass_sizes
-from speculative.fit.machine import HOST, MIB, Machine
+from speculative.fit.machine import HOST, MIB, Device, Machine
 from speculative.fit.placement import Placement, expert_layers
 from speculative.fit.plan import Plan, asked_plan
 from speculative.fit.projector import projector_part
@@ -62,15 +62,12 @@ def attempts(first: Plan) -> Iterator[Plan]:
 
 
 def crowded_devices(plan: Plan, *, margins: bool = True) -> list[str]:
-    crowded = []
-    for device in plan.devices:
-        free = (
-            min(device.free, plan.machine.free - plan.usage[HOST].beside_weights) if device.shares_ram else device.free
-        )
-        room = min(free - (plan.margin(device) if margins else 0), plan.ceilings.get(device.name, free))
-        if plan.usage[device.name].total > max(0, room):
-            crowded.append(device.name)
-    return crowded
+    """By their own limits alone: to move weights off a device that shares the host's memory frees none of that."""
+
+    def room(device: Device) -> int:
+        return min(device.free - (plan.margin(device) if margins else 0), plan.ceilings.get(device.name, device.free))
+
+    return [device.name for device in plan.devices if plan.usage[device.name].total > max(0, room(device))]
 
 
 def _fit(asked: Plan) -> Plan:
@@ -113,11 +110,11 @@ def _fits(plan: Plan) -> bool:
 
 
 def _fits_host(plan: Plan) -> bool:
-    host = plan.usage[HOST]
-    free = plan.machine.free - sum(plan.usage[device.name].total for device in plan.devices if device.shares_ram)
-    room = min(_HOST_SHARE * (free - host.weights), plan.ceilings.get(HOST, plan.machine.free))
-    # Weights can be paged in from their file, so they are no reason to cut a context that is wholly on devices.
-    return not host.kv + host.recurrent or host.beside_weights <= room
+    ram = plan.ram
+    within_share = ram.beside_weights <= _HOST_SHARE * (plan.machine.free - ram.weights)
+    within_ceiling = plan.usage[HOST].beside_weights <= plan.ceilings.get(HOST, plan.machine.free)
+    # Weights can be paged in from their file, so they are no reason to cut a context that is wholly on cards.
+    return not ram.kv + ram.recurrent or (within_share and within_ceiling)
 
 
 def _largest(values: range, variant: Callable[[int], Plan]) -> Plan:
@@ -192,8 +189,7 @@ def _move_draft_model(plan: Plan) -> Plan:
 def _refuse_the_impossible(plan: Plan) -> None:
     # The system grants more RAM than it has, and then kills the process that uses it.
     def overflows(plan: Plan, ram: int) -> list[str]:
-        host = plan.usage[HOST]
-        return crowded_devices(plan, margins=False) + [HOST] * (host.kv + host.recurrent > ram)
+        return crowded_devices(plan, margins=False) + [HOST] * (plan.ram.kv + plan.ram.recurrent > ram)
 
     depth, machine = plan.sizes.n_rs_seq, plan.machine
     if plan.settings.n_rs_seq != "auto" and (full := overflows(plan, machine.free)):
@@ -205,8 +201,8 @@ def _refuse_the_impossible(plan: Plan) -> None:
                 f"{plan.snapshot_bytes / MIB:.1f} MiB over all slots, and at most {most} fit."
             )
     if HOST in overflows(plan, machine.limit):
-        host = plan.usage[HOST]
         raise LoadError(
             f"A context of {plan.sizes.n_ctx} tokens over all slots needs "
-            f"{(host.kv + host.recurrent) // MIB} MiB of RAM, and there are {machine.limit // MIB}: lower -c or -np."
+            f"{(plan.ram.kv + plan.ram.recurrent) // MIB} MiB of RAM, and there are {machine.limit // MIB}: "
+            "lower -c or -np."
         )

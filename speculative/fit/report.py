@@ -4,7 +4,6 @@ from dataclasses import asdict
 from typing import Any
 
 from speculative.fit.choices import trained_context
-from speculative.fit.kernels import why_bits_vary
 from speculative.fit.machine import HOST, MIB
 from speculative.fit.plan import Part, Plan
 from speculative.fit.usage import Usage
@@ -37,10 +36,6 @@ def _placement_in_words(part: Part) -> str:
     return words + (f", experts of {len(placement.cpu_experts)} on the CPU" if placement.cpu_experts else "")
 
 
-def _why_bits_vary(plan: Plan) -> str:
-    return why_bits_vary(plan.kernels, plan.target.shape, plan.target.placement, plan.sizes)
-
-
 def cuts(plan: Plan) -> list[str]:
     """What fitting changed."""
     asked = plan.asked or plan
@@ -63,7 +58,7 @@ def cuts(plan: Plan) -> list[str]:
 
 
 def plan_lines(plan: Plan) -> list[str]:
-    sizes, why = plan.sizes, _why_bits_vary(plan)
+    sizes = plan.sizes
     sharing = (
         f"{'shared by' if sizes.unified else 'for each of'} {sizes.n_seq} slots" if sizes.n_seq > 1 else "for one slot"
     )
@@ -72,7 +67,6 @@ def plan_lines(plan: Plan) -> list[str]:
         f"Context: {sizes.n_ctx_seq} tokens {sharing}"
         + ("" if plan.settings.ctx_size else f", of the model's {plan.target.shape.n_ctx_train}"),
         _kernel_line(plan),
-        "Same bits with drafts, the cache and other requests: " + (f"no ({why})" if why else "yes"),
         f"Flash attention: {sizes.flash_attn} ({plan.flash_attention_reason})",
         f"KV cache: {sizes.type_k} keys, {sizes.type_v} values"
         + (" (faster than f16 on this CPU)" if (plan.settings.cache_type_k, sizes.type_k) == ("auto", "bf16") else ""),
@@ -130,7 +124,8 @@ def plan_warnings(plan: Plan) -> list[str]:
         warnings.append(f"{settings.spec_draft_model.name} is not loaded: {why}.")
     if 0 < (trained := trained_context(settings, shape)) < min(plan.sizes.n_ctx_seq, settings.ctx_size or 0):
         warnings.append(f"The model was trained for {trained} tokens of context. Its answers get worse beyond that.")
-    if full := [place for place, free in _free(plan).items() if plan.usage[place].total > free]:
+    taken = plan.usage | {HOST: plan.ram}
+    if full := [place for place, free in _free(plan).items() if taken[place].total > free]:
         warnings.append(f"The plan needs more memory than is free on {', '.join(full)}: it may fail, or be slow.")
     return warnings
 
@@ -156,13 +151,13 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
         "draft_model": _describe_part(plan.draft) if plan.draft else None,
         "memory_mib": {
             **in_mib(sum(plan.usage.values(), Usage())),
-            "mapped": _mib(plan.mapped_bytes),
+            "spare_ram": _mib(plan.spare_ram),
             "each_further_snapshot": _mib(plan.snapshot_bytes if plan.target.shape.takes_snapshots else 0),
             "devices": {
                 place: {**in_mib(plan.usage[place]), "free": _mib(free)} for place, free in _free(plan).items()
             },
         },
-        "cpu_kernels": {**asdict(plan.kernels), "same_bits": not _why_bits_vary(plan)},
+        "cpu_kernels": asdict(plan.kernels),
         "fit": cuts(plan),
         "plan": plan_lines(plan),
     }

@@ -74,10 +74,6 @@ class Shape:
     n_experts_used: int
     n_swa: int
     mostly_quantised: bool
-    tensor_types: Mapping[str, str]
-    # The sizes of one attention head's keys and values, and whether positions are given by ALiBi.
-    head_widths: frozenset[int] = frozenset()
-    alibi: bool = False
     # Of a trained drafter: the target's layers whose inputs it reads, and their width.
     target_layers: tuple[int, ...] = ()
     target_width: int = 0
@@ -191,19 +187,9 @@ def shape_of(header: Header) -> Shape:
         n_experts=keys("expert_count"),
         n_swa=keys("attention.sliding_window"),
         mostly_quantised=2 * header.quantised_bytes > sum(header.tensors.values()),
-        tensor_types=header.types,
-        head_widths=frozenset(
-            keys(f"attention.{name}_length") or keys("embedding_length") // max(1, keys("attention.head_count"))
-            for name in ("key", "value")
-        ),
-        alibi=bool(keys.raw("attention.max_alibi_bias")) or _always_alibi(keys.architecture, n_layers),
         target_layers=tuple(read) if isinstance(read := keys.raw("target_layers"), list) else (),
         target_width=keys("target_hidden_size" if keys.architecture == "eagle3" else "embedding_length"),
     )
-
-
-def _always_alibi(architecture: str, n_layers: int) -> bool:
-    return architecture in ("bloom", "refact", "jina-bert-v2") or (architecture, n_layers) == ("baichuan", 40)
 
 
 def _layers_with(header: Header, pattern: re.Pattern[str]) -> set[int]:

@@ -4,7 +4,7 @@ import ctypes
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from ctypes import CDLL, CFUNCTYPE, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import CDLL, CFUNCTYPE, Structure, byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,17 @@ _FUNCTIONS = (
     "ggml_get_type_traits",
 )
 _NO_PACKING, _FROM_COPY, _FROM_MAPPED_FILE, _LOCKED = range(4)
+
+
+class _Ran(Structure):
+    _fields_ = (("left", c_int), ("left_type", c_int), ("own_attention", c_int))
+
+
+@dataclass(frozen=True)
+class Ran:
+    # A product or an attention that was left to ggml, and ggml's id of the type that it read.
+    left: tuple[str, int] | None = None
+    own_attention: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,6 +73,13 @@ class Installed:
             if self.hook and unwanted and kernels.ours:
                 self.hook.forerun_skip_logits(n_vocab, unwanted.start, unwanted.stop)
             yield
+
+    def take_ran(self) -> Ran:
+        """What the passes of this thread have done under our kernels since the last call."""
+        ran = _Ran()
+        if self.hook:
+            self.hook.forerun_take_ran(byref(ran))
+        return Ran((_OPS[ran.left], ran.left_type) if ran.left else None, bool(ran.own_attention))
 
     @contextmanager
     def _selected(self, kernels: Kernels, packing: int, threads: int = 1) -> Iterator[None]:

@@ -105,6 +105,8 @@ def _describe(handle: int, host_free: int) -> tuple[Device, _Properties]:
     name, buffer = found.name.decode(), _buffer_name(_buffer_type(handle)).decode()
     # Metal calls itself a discrete device, and a Mac's memory is one pool all the same.
     shares_ram = found.type == _INTEGRATED or not found.total or description.startswith("Apple")
+    # An integrated GPU that has more than the host has been given a part of the RAM for itself.
+    shares_ram = shares_ram and total <= host_memory()[1]
     return Device(name, description, free, total, buffer, shares_ram=shares_ram), found
 
 

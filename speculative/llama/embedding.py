@@ -25,6 +25,7 @@ Vector = NDArray[np.float32]
 # In the order of llama.cpp's enum.
 POOLINGS: tuple[Pooling, ...] = get_args(Pooling)
 _FLOATS = ctypes.POINTER(ctypes.c_float)
+_WHOLE = slice(None)
 
 
 @dataclass(frozen=True)
@@ -68,12 +69,16 @@ class EmbeddingContext:
         self._kernels, self._pooling, self._segments = model.kernels, pooling, segments
         self.width = 1 if pooling == "rank" else model.hidden_width
 
-    def evaluate(self, passages: Sequence[Passage]) -> list[Vector]:
-        """One pass, whose sizes the caller has checked. With no pooling, a result has a row for each token."""
+    def evaluate(self, passages: Sequence[Passage], rows: slice = _WHOLE) -> list[Vector]:
+        """One pass, whose sizes the caller has checked. With no pooling, a result has a row for each token.
+
+        With `rows`, it reads that piece of a single text, after the pieces before it.
+        """
         if not self._free.alive:
             raise InputError("The embedder is closed.")
-        self._fill(passages)
-        memory = llama_cpp.llama_get_memory(self._handle)
+        self._fill(passages, rows)
+        if not rows.start and (memory := llama_cpp.llama_get_memory(self._handle)):
+            llama_cpp.llama_memory_clear(memory, False)
         try:
             with installed_kernels().computing(self._kernels):
                 code = llama_cpp.llama_process(self._handle, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, self._batch)
@@ -82,19 +87,17 @@ class EmbeddingContext:
             return self._results(passages)
         finally:
             dismiss_team()
-            if memory:
-                llama_cpp.llama_memory_clear(memory, False)
 
     def close(self) -> None:
         self._free()
 
-    def _fill(self, passages: Sequence[Passage]) -> None:
+    def _fill(self, passages: Sequence[Passage], piece: slice) -> None:
         batch, position = self._batch, llama_cpp.llama_pos()
         pointer: Any = ctypes.pointer(position)
         llama_cpp.llama_batch_ext_clear(batch)
         for seq, passage in enumerate(passages):
             rows = self._segments.of(passage.tokens, passage.second) if self._segments else None
-            for position.value, token in enumerate(passage.tokens):
+            for position.value, token in enumerate(passage.tokens[piece], piece.start or 0):
                 if rows is None:
                     row = llama_cpp.llama_batch_ext_add_token(batch, seq, token)
                 else:

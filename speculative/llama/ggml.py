@@ -20,3 +20,8 @@ def bind(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
         return function(*values)
 
     return call
+
+
+def type_name(kind: int) -> str:
+    name: bytes = bind("ggml_type_name", ctypes.c_char_p, ctypes.c_int)(kind)
+    return name.decode()

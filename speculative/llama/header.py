@@ -12,7 +12,7 @@ from typing import Any
 from speculative.errors import LoadError
 from speculative.fit.shape import Header, Shape, shape_of
 from speculative.llama.assertions import surviving
-from speculative.llama.ggml import Pointer, bind
+from speculative.llama.ggml import Pointer, bind, type_name
 from speculative.llama.runtime import collected_errors, first_cause
 
 
@@ -36,7 +36,6 @@ _tensor_name = bind("gguf_get_tensor_name", c_char_p, Pointer, c_int64)
 _tensor_offset = bind("gguf_get_tensor_offset", c_size_t, Pointer, c_int64)
 _tensor_size = bind("gguf_get_tensor_size", c_size_t, Pointer, c_int64)
 _tensor_type = bind("gguf_get_tensor_type", c_int, Pointer, c_int64)
-_type_name = bind("ggml_type_name", c_char_p, c_int)
 _is_quantised = bind("ggml_is_quantized", c_bool, c_int)
 
 # gguf_type, with `struct`'s letter for each kind of number.
@@ -136,7 +135,7 @@ def _read_file(path: Path) -> Header:
         return Header(
             metadata={key: _value(gguf, i) for key, i in keys.items() if not key.startswith("tokenizer.")},
             tensors={names[i]: _tensor_size(gguf, i) for i in indexes},
-            types={names[i]: _type_name(_tensor_type(gguf, i)).decode() for i in indexes},
+            types={names[i]: type_name(_tensor_type(gguf, i)) for i in indexes},
             n_vocab=_array_length(gguf, keys[_TOKENS]) if has_tokens else 0,
             quantised_bytes=sum(_tensor_size(gguf, i) for i in indexes if _is_quantised(_tensor_type(gguf, i))),
             starts={names[i]: _data_offset(gguf) + _tensor_offset(gguf, i) for i in indexes},

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import NoneType, UnionType
@@ -46,6 +46,14 @@ def setting(
     return Field(default, description=help, json_schema_extra=extra, repr=not secret, **bounds)
 
 
+def unquote(text: str) -> str:
+    """Docker's env files and some editors leave the quotes around a value."""
+    text = text.strip()
+    if len(text) > 1 and _QUOTES.get(text[0]) == text[-1] and text[-1] not in text[1:-1]:
+        return text[1:-1]
+    return text
+
+
 @dataclass(frozen=True)
 class Option:
     """A setting as users meet it."""
@@ -72,13 +80,13 @@ class Option:
     def is_list(self) -> bool:
         return bool(self.types & {tuple, list, frozenset})
 
-    def find(self, variables: Mapping[str, str]) -> tuple[str, str] | None:
+    def find(self, variables: Mapping[str, str], clean: Callable[[str], str] = unquote) -> tuple[str, str] | None:
         """The variable that sets this option, and its text. An empty one counts as unset."""
         for name in self.env_names:
-            if text := unquote(variables.get(name, "")):
+            if text := clean(variables.get(name, "")):
                 return name, text
         for name in self.off_env_names:
-            if text := unquote(variables.get(name, "")):
+            if text := clean(variables.get(name, "")):
                 word = SWITCH_WORDS.get(text.lower(), text)
                 return name, {"on": "off", "off": "on"}.get(word, word)
         return None
@@ -104,14 +112,6 @@ class Option:
             except ValueError as error:
                 raise ValueError(f"expected a JSON object ({error})") from None
         return os.path.expanduser(text) if Path in self.types else text  # noqa: PTH111 (Path's raises for ~nobody)
-
-
-def unquote(text: str) -> str:
-    """Docker's env files and some editors leave the quotes around a value."""
-    text = text.strip()
-    if len(text) > 1 and _QUOTES.get(text[0]) == text[-1] and text[-1] not in text[1:-1]:
-        return text[1:-1].strip()
-    return text
 
 
 def _alternatives(annotation: Any) -> Iterator[Any]:

@@ -144,3 +144,10 @@ def random_weights(rng, kind, shape, fill=None):
     if kind == Type.MXFP4:
         blocks[..., 0] = rng.integers(118, 130, blocks.shape[:-1])
     return blocks.reshape(*shape[:-1], -1)
+
+
+# What our kernels multiply, as ggml names it.
+WEIGHT_TYPES = (
+    *("f32", "f16", "bf16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_K", "q3_K", "q4_K", "q5_K", "q6_K"),
+    *("iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "iq4_nl", "iq4_xs", "mxfp4"),
+)

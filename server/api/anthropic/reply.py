@@ -91,4 +91,5 @@ def _usage(usage: Usage) -> Json:
         "cache_read_input_tokens": usage.cached_tokens,
         "cache_creation_input_tokens": 0,
         "output_tokens": usage.completion_tokens,
+        **({"tries": usage.tries} if usage.tries > 1 else {}),
     }

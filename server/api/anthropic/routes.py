@@ -7,7 +7,7 @@ from server.api.anthropic.history import check_edits
 from server.api.anthropic.reply import MessageWriter
 from server.api.anthropic.schema import MessagesBody
 from server.api.anthropic.translate import translate
-from server.api.exchange import EventStream, collect, get_service, owner, read_body, request_id
+from server.api.exchange import EventStream, collect, get_service, owner, read_body, request_id, while_connected
 from server.api.openapi import describe
 
 router = APIRouter(tags=["Messages"])
@@ -19,7 +19,7 @@ async def create_message(http: Request) -> Response:
     service = get_service(http)
     body = await read_body(http, MessagesBody)
     check_edits(body.context_management, service.context_limit)
-    submission = await service.start(translate(body, request_id(http), owner(http)))
+    submission = await while_connected(http, service.start(translate(body, request_id(http), owner(http))))
     writer = MessageWriter(service.model_name, body, submission.prompt_tokens, service.context_limit)
     if body.stream:
         return EventStream(submission, writer)

@@ -216,7 +216,9 @@ def arguments_text(arguments: Any) -> str:
     return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
-def json_format(kind: str | None, schema: Mapping[str, Any] | None, param: str) -> OutputFormat | None:
+def json_format(
+    kind: str | None, schema: Mapping[str, Any] | None, param: str, strict: bool | None
+) -> OutputFormat | None:
     """What a format of this type asks for. `param` is the field in which its schema belongs."""
     if schema is None and kind == "json_schema":
         raise RequestError(f"{param}: a json_schema format needs its schema in this field.", param=param)
@@ -224,4 +226,4 @@ def json_format(kind: str | None, schema: Mapping[str, Any] | None, param: str) 
         raise RequestError(f"{param}: a format of type text takes no schema. Use json_schema.", param=param)
     if schema is None and kind != "json_object":
         return None
-    return OutputFormat(schema={"type": "object"} if schema is None else schema)
+    return OutputFormat(schema={"type": "object"} if schema is None else schema, ordered=bool(strict))

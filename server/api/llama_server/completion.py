@@ -8,7 +8,7 @@ from operator import getitem
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from server.api.exchange import EventStream, collect, get_service, owner, read_body, request_id, sse
+from server.api.exchange import EventStream, collect, get_service, owner, read_body, request_id, sse, while_connected
 from server.api.inputs.fields import Items
 from server.api.inputs.refusals import EVERYWHERE, each
 from server.api.long_replies import long_reply
@@ -53,7 +53,7 @@ async def native_completion(http: Request) -> Response:
 
 async def native_reply(http: Request, body: NativeFields, requests: list[GenerationRequest]) -> Response:
     service = get_service(http)
-    submission = await service.start(*requests)
+    submission = await while_connected(http, service.start(*requests))
     ending = _Ending(service, body, await echoes(service, requests, submission))
     if body.stream:
         return EventStream(submission, NativeWriter(submission, body, ending))

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
-from server.api.exchange import EventStream, collect, get_service, owner, read_body, request_id
+from server.api.exchange import EventStream, collect, get_service, owner, read_body, request_id, while_connected
 from server.api.inputs.custom_tools import custom_input
 from server.api.long_replies import long_reply
 from server.api.openai import shapes
@@ -25,7 +25,7 @@ async def chat_completions(http: Request) -> Response:
     service = get_service(http)
     body = await read_body(http, ChatBody)
     request = body.translate(request_id(http), owner(http))
-    submission = await service.start(request)
+    submission = await while_connected(http, service.start(request))
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     head = envelope(f"chatcmpl-{request.id}", kind, service)
     extra = await verbose(service, body.verbose, [request], submission)

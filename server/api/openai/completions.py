@@ -6,7 +6,7 @@ from dataclasses import replace
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from server.api.exchange import EventStream, collect, get_service, owner, read_body, request_id
+from server.api.exchange import EventStream, collect, get_service, owner, read_body, request_id, while_connected
 from server.api.inputs.refusals import unsupported
 from server.api.long_replies import long_reply
 from server.api.openai import shapes
@@ -48,7 +48,7 @@ async def completions(http: Request) -> Response:
     requests = [replace(request, score_prompt=bool(body.echo) and with_logprobs) for request in requests]
     prompts = [await _prompt_text(service, request) if body.echo else "" for request in requests]
     echoes = [prompt for prompt in prompts for _ in range(body.choices)]
-    submission = await service.start(*requests)
+    submission = await while_connected(http, service.start(*requests))
     head = envelope(f"cmpl-{request_id(http)}", "text_completion", service)
     extra = await verbose(service, body.verbose, requests, submission)
     if body.stream:

@@ -14,6 +14,7 @@ Schema = dict[str, Any] | Annotated[Json[dict[str, Any]], BeforeValidator(short_
 
 class NamedSchema(Body):
     schema_: dict[str, Any] | None = Field(None, alias="schema")
+    strict: bool | None = Field(None, description="The answer's keys come in the schema's order.")
 
 
 class ResponseFormat(NamedSchema):
@@ -53,7 +54,7 @@ class FormatFields(Body):
     def _json_format(self) -> OutputFormat | None:
         if isinstance(self.format, str) and self.format not in ("", "json"):
             raise unsupported("format", "it takes `json` or a schema")
-        asked, vllm = self.response_format or ResponseFormat(schema=None), self._vllm
+        asked, vllm = self.response_format or ResponseFormat(schema=None, strict=None), self._vllm
         # These hold whatever the type. A `json_schema` object always promises a schema.
         bare = [self.json_schema, vllm.json_, self.guided_json, self.format]
         # As in llama-server, the schema in its proper place stands for the one beside the type.
@@ -64,7 +65,8 @@ class FormatFields(Body):
         kind: str | None = "json_object" if self.format == "json" or vllm.json_object else asked.type
         if any(isinstance(schema, dict) for schema in bare) or (asked.json_schema and not schemas):
             kind = "json_schema"
-        return json_format(kind, schemas[0] if schemas else None, "response_format.json_schema.schema")
+        strict = asked.strict or (asked.json_schema or asked).strict
+        return json_format(kind, schemas[0] if schemas else None, "response_format.json_schema.schema", strict)
 
     def _grammar(self) -> str | None:
         choices = (_one_of(words) for words in (self._vllm.choice, self.guided_choice) if words)

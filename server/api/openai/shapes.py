@@ -30,6 +30,7 @@ class Timings(Shape):
     draft_n_accepted: int
     drafts: dict[str, SourceCounts] = Field(description="By the drafter that proposed them.")
     queue_ms: float
+    tries: int = Field(description="Over 1 if this reply was sampled in place of one that broke its schema.")
 
 
 class PromptDetails(Shape):

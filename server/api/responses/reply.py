@@ -213,6 +213,7 @@ def _usage(finished: Finished) -> Json:
         "output_tokens": usage.completion_tokens,
         "output_tokens_details": {"reasoning_tokens": finished.reasoning_tokens},
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        **({"tries": usage.tries} if usage.tries > 1 else {}),
     }
 
 

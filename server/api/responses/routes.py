@@ -6,7 +6,16 @@ from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
 
 from server.api.erasing import erase
-from server.api.exchange import AFFINITY, EventStream, collect, get_service, owner, read_body, request_id
+from server.api.exchange import (
+    AFFINITY,
+    EventStream,
+    collect,
+    get_service,
+    owner,
+    read_body,
+    request_id,
+    while_connected,
+)
 from server.api.inputs.refusals import unsupported
 from server.api.openapi import describe
 from server.api.replies import RunningTimings
@@ -29,7 +38,9 @@ async def create_response(http: Request) -> Response:
     items = history.items(body)
     request, toolbox = translate(body, items, request_id(http), owner(http))
 
-    submission = await (start_truncated(service, request) if body.truncation == "auto" else service.start(request))
+    submission = await while_connected(
+        http, start_truncated(service, request) if body.truncation == "auto" else service.start(request)
+    )
     storing = body.store is not False and service.settings.responses_store
     keep = partial(history.keep, items, prompt=submission.fingerprint) if storing else None
     writer = ResponseWriter(new_response_id(http.scope.get(AFFINITY, "")), service.model_name, body, toolbox, keep)

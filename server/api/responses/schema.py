@@ -68,6 +68,7 @@ class Format(Body):
     type: Literal["text", "json_object", "json_schema"] | None = None
     name: str | None = None
     json_schema: dict[str, Any] | None = Field(default=None, alias="schema")
+    strict: bool | None = None
 
 
 class TextConfig(Body):

@@ -40,7 +40,7 @@ def translate(body: ResponsesBody, items: list[Item], request_id: str, owner: st
         input=with_verbosity(conversation, body.text.verbosity if body.text else None),
         max_tokens=body.token_limit(body.max_output_tokens),
         logprobs=body.logprobs,
-        output_format=json_format(wanted.type, wanted.json_schema, "text.format.schema"),
+        output_format=json_format(wanted.type, wanted.json_schema, "text.format.schema", wanted.strict),
         **body.engine_options(owner),
     )
     return request, toolbox

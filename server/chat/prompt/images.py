@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
+from server.abandoning import stop_if_abandoned
 from server.errors import ContextOverflowError, RequestError
 from server.logs import warn_once
 from server.request import IMAGE_MARK, AttachedImage, Message, newest_question
@@ -47,6 +48,7 @@ class ImageReader:
                 shown[index] = _noted(message, messages)
             elif self._vision:
                 for number, each in enumerate(attached, 1):
+                    stop_if_abandoned()
                     try:
                         images[each.mark] = images.get(each.mark) or self._vision.read(self._file(each.url), scope)
                     except InputError as error:

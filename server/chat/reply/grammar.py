@@ -124,5 +124,5 @@ def _formatted(lark: Lark, output_format: OutputFormat, loosened: set[str]) -> t
     loosened |= schema.loosened
     if not (options := schema.alternatives(schema.root)):
         raise GrammarError("no value fits the schema")
-    values = Values(lark, schema, Json(), loosened)
+    values = Values(lark, schema, Json(), loosened, ordered=output_format.ordered)
     return values.any_of(options), [valid_text(to_json(key))[1:-1] for key in values.required_keys]

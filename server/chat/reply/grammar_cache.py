@@ -29,7 +29,7 @@ class Grammars:
         self._compiler = GrammarCompiler(vocabulary, hidden) if vocabulary.end_tokens else None
         self._settings = settings
         self._compiles = threading.Semaphore(_MAX_COMPILES)
-        self._compiled: Recent[ReplyGrammar] = Recent(_CAPACITY)
+        self.compiled: Recent[ReplyGrammar] = Recent(_CAPACITY)
 
     def get(self, rules: ReplyRules, scope: str) -> ReplyGrammar:
         form = rules.output_format
@@ -42,6 +42,7 @@ class Grammars:
                 bool(form),
                 schema,
                 gbnf,
+                rules.output_format and rules.output_format.ordered,
                 rules.dialect.name,
                 rules.parallel,
                 rules.thinking and rules.thinking.open,
@@ -50,7 +51,7 @@ class Grammars:
             if len(source) > self._settings.max_grammar_bytes:
                 raise GrammarError(f"it is over {self._settings.max_grammar_bytes} bytes (see --max-grammar-bytes)")
             key = scope, hashlib.sha256(source).digest()
-            return self._compiled.get(key, len(source) + _ENTRY_OVERHEAD, lambda: self._compile_in_time(rules))
+            return self.compiled.get(key, len(source) + _ENTRY_OVERHEAD, lambda: self._compile_in_time(rules))
         except GrammarError as error:
             raise RequestError(f"Cannot make a grammar from `{param}`: {error}.", param=param) from None
 

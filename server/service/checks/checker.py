@@ -55,8 +55,13 @@ class Checker:
     async def close(self) -> None:
         self._closed = True
         await asyncio.to_thread(self._threads.shutdown)
-        while not self._idle.empty():
-            _end(self._idle.get())
+        self.forget()
+
+    def forget(self) -> None:
+        """End the idle processes, and with them the schemas that they remember."""
+        with suppress(Empty):
+            while True:
+                _end(self._idle.get_nowait())
 
     async def _ask(self, scope: str, schemas: Sequence[str], text: str | None) -> list[str]:
         if self._closed:

@@ -1,7 +1,7 @@
 """Stands between a request's events and its client, so that nothing invalid is reported as a success."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from server.chat.reply.decoder import ReplyDecoder
 from server.errors import InvalidReplyError
@@ -48,6 +48,8 @@ class Review:
                 if attempt.sent or attempt.number == TRIES:
                     submission.fail(InvalidReplyError(fault, attempt.number))
                     return passed
+            if isinstance(event, Finished):
+                event = replace(event, usage=replace(event.usage, tries=attempt.number))
             if not attempt.spoiled:
                 attempt.held.append(event)
             elif isinstance(event, Finished) and not submission.failed:

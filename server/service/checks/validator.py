@@ -1,7 +1,7 @@
 """The program that validates. It reads a question a line, and answers each with a line.
 
 A schema can make validation take exponential time, or overflow a native stack. So it runs in a process of its own,
-which ends itself when its time is up. It imports nothing of the server, and so starts quickly.
+which ends itself when its time is up. It imports next to nothing, and so starts quickly.
 """
 
 import faulthandler
@@ -18,6 +18,8 @@ from typing import Any, NoReturn
 import jsonschema_rs
 import regex
 
+from server.chat.syntax.grammars.formats import FORMATS
+
 # A schema is read as the newest draft that it fits, because clients mix them, whatever `$schema` says.
 _DRAFTS: tuple[type[jsonschema_rs.Validator], ...] = (
     jsonschema_rs.Draft202012Validator,
@@ -29,20 +31,20 @@ _ANNOTATIONS = {"$schema", "$comment", "title", "description", "default", "examp
 _NAMED_SCHEMAS = {"properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"}
 _VALUES = {"const", "enum", "dependentRequired"}
 _COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
-_UUID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-([1-8])[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}", re.IGNORECASE)
 _LONGEST_QUOTE = 200
 _LONGEST_REMEMBERED = 2**15
 
 
 class _LoosePattern:
-    """For a pattern that its author's language takes and the standard does not, such as `[\\w-.]`."""
+    """Takes what JavaScript, Python or Rust would: they differ on `\\w`, and on patterns such as `[\\w-.]`."""
 
     def __init__(self, parent_schema: dict[str, Any], value: Any, schema_path: list[str | int]) -> None:
         # Python's own `$` also matches before a last newline.
-        self._pattern = regex.compile(re.sub(r"(?<!\\)\$\Z", r"\\Z", value))
+        strict = re.sub(r"(?<!\\)\$\Z", r"\\Z", value)
+        self._readings = [regex.compile(strict, flags) for flags in (regex.UNICODE, regex.ASCII)]
 
     def validate(self, instance: Any) -> None:
-        if isinstance(instance, str) and not self._pattern.search(instance):
+        if isinstance(instance, str) and not any(reading.search(instance) for reading in self._readings):
             _refuse("no match")
 
 
@@ -83,7 +85,7 @@ def _remembered(scope: str, schema: str) -> jsonschema_rs.Validator:
 def _compile(schema: Any) -> jsonschema_rs.Validator:
     standard, errors = _standard(schema), []
     drafts = _DRAFTS[1:] if "2019-09" in str(schema.get("$schema")) else _DRAFTS
-    for keywords, draft in product((None, _LOOSE), drafts):
+    for keywords, draft in product((_LOOSE, None), drafts):
         try:
             validator: jsonschema_rs.Validator = draft(
                 standard, formats=_FORMATS, validate_formats=True, offline=True, keywords=keywords
@@ -106,6 +108,9 @@ def _standard(given: Any) -> Any:
             schema[keyword] = {name: _standard(child) for name, child in value.items()}
         elif keyword == "const" or not (value is None or keyword in _ANNOTATIONS):
             schema[keyword] = value if keyword in _VALUES else _standard(value)
+    # As in the grammar, a pattern beats a format.
+    if isinstance(schema.get("pattern"), str):
+        schema.pop("format", None)
     if isinstance(schema.get("required"), bool):
         del schema["required"]
     elif isinstance(schema.get("required"), list):
@@ -134,8 +139,8 @@ def _refuse(problem: str) -> NoReturn:
     raise ValueError(problem)
 
 
-def _is_uuid(version: str, text: str) -> bool:
-    return bool((match := _UUID.fullmatch(text)) and match[1] == version)
+def _has_format(name: str, text: str) -> bool:
+    return re.fullmatch(FORMATS[name], text) is not None
 
 
 def _keyword(error: jsonschema_rs.ValidationError) -> str:
@@ -150,8 +155,7 @@ def _path(steps: list[str | int]) -> str:
 
 _NULL = {"type": "null"}
 _LOOSE: dict[str, Any] = {"pattern": _LoosePattern}
-# As pydantic names them.
-_FORMATS: dict[str, Any] = {f"uuid{version}": partial(_is_uuid, version) for version in "12345678"}
+_FORMATS: dict[str, Any] = {name: partial(_has_format, name) for name in FORMATS}
 
 
 def main() -> None:

@@ -13,6 +13,8 @@ export class ApiError extends Error {
   constructor(message, status = 0, code = "") {
     super(ADVICE.has(code) ? `${message} ${ADVICE.get(code)}` : message);
     this.status = status;
+    // Sending the same again cannot help.
+    this.final = ADVICE.has(code);
   }
 }
 

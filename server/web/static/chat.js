@@ -33,6 +33,7 @@ export function startChat(draftRestored) {
   startEarlier({ open, deleted: forget });
   addEventListener("beforeunload", () => (leaving = true));
   follow();
+  keepFocusAboveDock();
   byId("prompt").addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
@@ -182,7 +183,7 @@ async function fill(reply, fields, signal) {
     return null;
   } catch (error) {
     // Leaving the page breaks the stream too, which is no fault of the server's.
-    reply.end(signal.aborted ? {} : { problem: leaving ? INTERRUPTED : explain(error) });
+    reply.end(signal.aborted ? {} : { problem: leaving ? INTERRUPTED : explain(error), final: error.final });
     return error;
   }
 }
@@ -209,4 +210,12 @@ function follow() {
     if (hidden > 0 && hidden <= height - before + 4) scrollBy(0, hidden);
     before = height;
   }).observe(main);
+}
+
+function keepFocusAboveDock() {
+  const dock = document.querySelector(".dock");
+  main.addEventListener("focusin", ({ target }) => {
+    const hidden = target.getBoundingClientRect().bottom - dock.getBoundingClientRect().top;
+    if (hidden > 0 && !dock.contains(target) && target.matches(":focus-visible")) scrollBy(0, hidden);
+  });
 }

@@ -41,8 +41,10 @@ export class Prose {
     this.#drawn = Math.min(this.text.length, this.#drawn + MOST_CHARACTERS_A_DRAWING);
     const blocks = this.#show(this.#drawn);
     const last = blocks.at(-1);
-    const cut = this.text.lastIndexOf(" ", this.#drawn - 1) + 1;
-    if (last?.node.tag === "p" && cut - this.#settled - last.from > LONGEST_PARAGRAPH) {
+    const start = this.#settled + last?.from;
+    const long = last?.node.tag === "p" && this.#drawn - start > LONGEST_PARAGRAPH;
+    const cut = long ? start + cutOutsideMarks(this.text.slice(start, this.#drawn)) : start;
+    if (cut > start) {
       this.#show(cut);
       [this.#settled, this.#drawn, this.#open] = [cut, cut, []];
     } else if (blocks.length > OPEN_BLOCKS) {
@@ -76,6 +78,16 @@ export class Prose {
     }
     return pieces;
   }
+}
+
+/** The place after the last space that is not inside bold text or code, unless such a mark stays open for long. */
+function cutOutsideMarks(paragraph) {
+  let text = paragraph.slice(0, paragraph.lastIndexOf(" ") + 1);
+  const whole = text.length;
+  for (const mark of ["**", "__", "~~", "`"]) {
+    if (text.split(mark).length % 2 === 0) text = text.slice(0, text.lastIndexOf(" ", text.lastIndexOf(mark)) + 1);
+  }
+  return text.length > LONGEST_PARAGRAPH / 2 ? text.length : whole;
 }
 
 function create(node) {

@@ -9,7 +9,7 @@ export const INTERRUPTED = "Interrupted: the page was left before this reply end
 export class Reply {
   thoughts = new Prose({ class: "prose thoughts" });
   answer = new Prose({ class: "prose answer" });
-  /** How it ended: `{ timings, cut }`, `{ problem }`, or `{}` if it was stopped. */
+  /** How it ended: `{ timings, cut }`, `{ problem, final }`, or `{}` if it was stopped. */
   ending = null;
   #reasoning = html("details", { open: "", hidden: "" }, html("summary", {}, "Reasoning"), this.thoughts.element);
   #figure = html("span", { class: "figure" }, "runs next");
@@ -69,7 +69,7 @@ export class Reply {
       tools.append(html("button", { type: "button", class: "quiet as-written", "aria-pressed": false }, "Plain text"));
       tools.append(html("button", { type: "button", class: "quiet copy", "aria-label": "Copy reply" }));
     }
-    tools.append(html("button", { type: "button", class: "quiet retry" }, "Retry"));
+    if (!ending.final) tools.append(html("button", { type: "button", class: "quiet retry" }, "Retry"));
     this.#footer.append(...(timings ? shares(timings) : []), tools);
   }
 

@@ -21,12 +21,16 @@ let refreshes = 0;
 /** Fires `change` after each look. `model` is set only behind a router, and `props` only once the model is loaded. */
 export const server = Object.assign(new EventTarget(), { model: undefined, props: null, vision: false, locked: false });
 
+// On a narrow screen, the owner would push the size and the quant out of sight.
+const withoutOwner = (name) => name.replace(/^[\w.-]+\/(?=[\w.:-]+$)/, "");
+
 function listModels(models) {
   const names = models.map(({ id }) => id);
   if (names.join("\n") === [...choice.options].map(({ value }) => value).join("\n")) return;
   const loaded = models.find(({ status }) => status?.value === "loaded");
   const wanted = [choice.value, forTab.get("model"), forGood.get("model"), loaded?.id, names[0]].find((name) => names.includes(name));
-  choice.replaceChildren(...names.map((name) => html("option", { value: name }, name)));
+  const label = (name) => (names.filter((other) => withoutOwner(other) === withoutOwner(name)).length > 1 ? name : withoutOwner(name));
+  choice.replaceChildren(...names.map((name) => html("option", { value: name }, label(name))));
   choice.value = wanted;
   forTab.set("model", wanted);
 }
@@ -69,7 +73,7 @@ function show(seen) {
   const note = whyNoFigures(seen);
   setText(byId("unloaded"), note);
   byId("unloaded").parentElement.toggleAttribute("data-unloaded", Boolean(note));
-  const name = model ? "" : `${status?.model} · `;
+  const name = model ? "" : `${withoutOwner(status?.model ?? "")} · `;
   setText(byId("model"), status ? `${name}${count(status.context)} tokens of context` : "");
   if (!note) drawPanels(status);
 }

@@ -40,6 +40,14 @@ thread_local bool beside_device = false;
 thread_local int64_t vocabulary_size = 0;
 thread_local SkippedRows skipped_logits{};
 
+// What this thread's passes have done since it last asked. As `_Ran` in loader.py.
+struct Ran {
+    // The last product or attention that was left to ggml, or 0, and the type that it read.
+    int32_t left, left_type;
+    int32_t own_attention;
+};
+thread_local Ran ran{};
+
 struct Allocation {
     const Kernels* kernels;
     void* mapping;
@@ -142,10 +150,21 @@ const Kernel* choose(const Tensor& op) {
     return selected->choose(op);
 }
 
+void record(const Tensor& op, const Kernel* kernel) {
+    const bool attends = op.op == Op::FLASH_ATTN_EXT;
+    if (kernel) {
+        ran.own_attention |= attends;
+    } else if ((attends || is_product(op)) && !is_transform(op)) {
+        ran.left = static_cast<int32_t>(op.op);
+        ran.left_type = static_cast<int32_t>(op.src[attends ? 1 : 0]->type);
+    }
+}
+
 struct Dispatch final : TensorTraits {
     // Runs before each pass on the thread that starts it. The choice reaches the other threads in the operation.
     bool work_size(int threads, Tensor* op, size_t& size) override {
         const Kernel* kernel = choose(*op);
+        if (selected) record(*op, kernel);
         if (may_have_kernel(*op)) op->extra = const_cast<Kernel*>(kernel);
         if (op->op == Op::MUL_MAT) skip_rows(*op, op->ne[0] == vocabulary_size ? skipped_logits : SkippedRows{});
         unpack_unless_multiplied(*op, kernel);
@@ -213,6 +232,8 @@ FORERUN_EXPORT void forerun_select(const Kernels* kernels, int weights, int thre
 
 // Whether the system has let all the weights of the present selection be locked.
 FORERUN_EXPORT int forerun_locked() { return packing == Packing::LOCKED; }
+
+FORERUN_EXPORT void forerun_take_ran(void* result) { *static_cast<Ran*>(result) = std::exchange(ran, {}); }
 
 // Until the next selection, the logits of the tokens from `first` up to `last` are not needed.
 FORERUN_EXPORT void forerun_skip_logits(int n_vocab, int first, int last) {

@@ -65,6 +65,9 @@ inline void skip_rows(Tensor& op, SkippedRows rows) {
     op.op_params[15] = rows.last;
 }
 
+// A product whose hint names a transform, which ggml computes row by row and without the matrix.
+inline bool is_transform(const Tensor& op) { return op.op == Op::MUL_MAT && op.op_params[1] != 0; }
+
 // Only the hook's own buffers leave `extra` set on a weight that reaches a kernel.
 inline bool is_packed(const Tensor& weight) { return weight.extra && weight.extra == weight.data; }
 

@@ -66,10 +66,9 @@ const Multiplier* multiplier_of(Type type) {
 const Kernel* choose_product(const Tensor& op) {
     const Tensor &weights = *op.src[0], &x = *op.src[1];
     const Multiplier* multiplier = multiplier_of(weights.type);
-    // A hint names a transform that ggml computes without the matrix.
-    const bool hinted = op.op == Op::MUL_MAT && op.op_params[1] != 0;
     const bool plain_ids = op.op == Op::MUL_MAT || op.src[2]->nb[0] == sizeof(int32_t);
-    if (!multiplier || hinted || !plain_ids || x.type != Type::F32 || x.nb[0] != sizeof(float)) return nullptr;
+    if (!multiplier || is_transform(op) || !plain_ids || x.type != Type::F32 || x.nb[0] != sizeof(float))
+        return nullptr;
     if (weights.ne[0] > 0 && weights.ne[0] % multiplier->layout.values == 0) return &multiplier->kernel;
     return ShortRows::takes(weights) ? &KERNEL<ShortRows> : nullptr;
 }

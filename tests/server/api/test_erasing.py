@@ -128,3 +128,14 @@ def test_a_purge_takes_a_keys_replies_from_the_drafters_and_leaves_anothers(mode
         ok(ann.delete("/cache"))
 
         assert kept(ann, "A") == unseen < kept(bob, "A")
+
+
+def test_a_purge_drops_what_was_compiled_from_a_schema(models, caplog):
+    form = {"type": "json_schema", "json_schema": {"schema": {"type": "array", "uniqueItems": True}}}
+    with scripted_server(models, "[]") as server, caplog.at_level("INFO"):
+        for purges in (False, True, False):
+            chat(server, response_format=form)
+            if purges:
+                server.http.delete("/cache").raise_for_status()
+
+    assert caplog.text.count("The grammar of the response format") == 2

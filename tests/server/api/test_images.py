@@ -2,13 +2,14 @@
 
 import base64
 import socket
+import threading
 
 import pytest
 from PIL import Image
 
 from server.cache.format import read_head
 from tests.support.agents import TEMPLATE, anthropic_sdk
-from tests.support.exchanges import CHAT, chat, chat_body, ok, refusal, sdk, text_of, user
+from tests.support.exchanges import CHAT, chat, chat_body, ok, refusal, sdk, text_of, unread_request, user
 from tests.support.images import as_file, data_url, noise, picture
 from tests.support.servers import running, wait_until
 
@@ -255,3 +256,18 @@ def test_too_many_pixels_in_all_are_refused_before_any_is_decoded(models, monkey
             assert "pixels in all" in refusal(server.http.post(CHAT, json=chat_body(pictures)))["message"]
         chat(server, pictures[:8], max_tokens=1)
         chat(server, pictures, max_tokens=1)
+
+
+def test_no_more_images_are_decoded_for_a_client_that_has_left(server, monkeypatch):
+    vision, left, decoded = server.service.engine.vision, threading.Event(), []
+    read = vision.read
+    monkeypatch.setattr(vision, "read", lambda *file: decoded.append(file) or (left.wait(60) and read(*file)))
+    with unread_request(server, chat_body([picture(data_url(noise(96, 64, seed))) for seed in range(5)])):
+        wait_until(lambda: decoded)
+    # The server sees the connection close before it answers a later one.
+    ok(server.http.get("/health"))
+    ok(server.http.get("/health"))
+    left.set()
+    wait_until(lambda: not server.service.threads.busy)
+
+    assert len(decoded) == 1

@@ -299,3 +299,13 @@ def test_no_flag_or_env_name_has_two_meanings():
         if name in ServerSettings.model_fields
     )
     assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_a_space_at_the_edge_of_a_value_and_an_empty_variable_are_kept(config):
+    os.environ["NOTHING"] = ""
+    file = config("LLAMA_ARG_REASONING_BUDGET_MESSAGE=' So: '\nLLAMA_ARG_ALIAS=a${NOTHING}b${NOTHING:-c}")
+    settings = invoke(*file, "--dry-sequence-breaker", " ", " ").settings
+
+    assert (settings.reasoning_budget_message, settings.alias) == (" So: ", ("abc",))
+    assert settings.dry_sequence_breaker == (" ",)
+    assert "is empty" in refusal(*config("LLAMA_API_KEY=${NOTHING}"))

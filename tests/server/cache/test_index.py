@@ -98,3 +98,13 @@ def test_the_work_of_a_request_does_not_grow_with_the_entries(monkeypatch):
         return counted.call_count
 
     assert comparisons(1000) == comparisons(100)
+
+
+def test_making_room_among_many_entries_weighs_few_and_spares_a_long_old_one(monkeypatch):
+    long = entry(list(range(5000)))
+    states = shelf_of(long, *(entry([number, 7] * 10) for number in range(1, 3001)), limit=65_000)
+    monkeypatch.setattr(states, "_worth", weighed := Mock(wraps=states._worth))
+    states.add(entry([9999] * 20))
+
+    assert (len(states), long in states) == (3001, True)
+    assert 0 < weighed.call_count <= 100

@@ -3,6 +3,7 @@
 import json
 import random
 from decimal import Decimal
+from itertools import permutations
 
 import pytest
 
@@ -201,3 +202,22 @@ def test_references_that_go_deeper_than_a_stack_end_no_process(chat):
     schema = {"properties": {name: {"$ref": f"#/$defs/{name}"} for name in reversed(names)}, "required": ["d0"]}
 
     assert comes_back(chat, "hermes", schema | {"$defs": names}, {"d0": {}}, gives_up=True) == {"d0": {}}
+
+
+@pytest.mark.parametrize("required", ["", "a", "b", "ac", "abc"])
+@pytest.mark.parametrize("extras", [False, True])
+def test_an_ordered_format_allows_just_the_keys_in_their_order(chat, required, extras):
+    schema = {"properties": dict.fromkeys("abc", INTEGER), "required": [*required], "additionalProperties": extras}
+    prepared = chat().prepare(request(output_format=OutputFormat(schema | {"type": "object"}, ordered=True)))
+
+    for keys in (keys for count in range(5) for keys in permutations("abcx", count)):
+        valid = list(keys) == sorted(keys) and set(required) <= set(keys) and (extras or "x" not in keys)
+        assert allows(prepared, json.dumps(dict.fromkeys(keys, 1))) == valid, keys
+
+
+@every_syntax
+def test_a_key_with_brackets_and_a_listed_word_that_looks_like_null_come_back(chat, way):
+    schema = tool({"page[size]": INTEGER, "level": {"anyOf": [{"enum": ["None", "1"]}, {"type": "null"}]}}).parameters
+
+    for level in ("None", "1", None):
+        assert comes_back(chat, way, schema, {"page[size]": 5, "level": level}) == {"page[size]": 5, "level": level}

@@ -7,6 +7,7 @@ import pytest
 
 from server.cli.main import main
 from speculative import Engine
+from tests.support.agents import TEMPLATE, thought
 from tests.support.scripted import scripted_engine
 from tests.support.servers import ROOT
 
@@ -105,3 +106,30 @@ def test_bad_input_gets_one_clear_line(run, arguments, stdin, cause):
 def test_a_models_name_is_not_taken_for_the_prompt(capsys, name, flag):
     assert main(["generate", name]) == 2
     assert f"put {flag} before it" in capsys.readouterr().err
+
+
+def test_piped_text_comes_before_the_question(smollm, monkeypatch, tmp_path):
+    engine = scripted_engine(smollm, lambda _: "Yes.", spec_policy="fixed")
+    monkeypatch.setattr(Engine, "load", lambda _: engine)
+    (tmp_path / "log").write_text("It failed.\n")
+    with (tmp_path / "log").open() as piped:
+        monkeypatch.setattr(sys, "stdin", piped)
+        assert main(["generate", "-m", str(smollm), "Why?"]) == 0
+    assert "It failed.\n\nWhy?" in engine.prompts[0]
+
+
+def test_a_thought_keeps_to_its_budget_and_goes_where_the_format_says(run):
+    flags = ("--chat-template", TEMPLATE, "--reasoning", "on", "Why?")
+    reply = thought("one two three four five six") + "So."
+
+    assert "five" in run(*flags, "-n", 12, reply=reply)[1]
+    assert "five" not in run(*flags, "--reasoning-budget", 2, "-n", 12, reply=reply)[1]
+    _, answer, rest, _ = run(*flags, "--reasoning-format", "deepseek", reply=reply)
+    assert (answer, "three" in rest) == ("So.\n", True)
+
+
+def test_windows_itself_is_told_to_use_wsl(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "platform", "win32")
+
+    assert main(["generate", "Why?"]) == 2
+    assert "Use WSL2" in capsys.readouterr().err

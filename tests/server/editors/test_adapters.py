@@ -76,7 +76,7 @@ def test_the_default_scales_can_be_read_and_set(models, tmp_path):
         for bad in ([{"id": 2, "scale": 1}], [{"id": 0, "scale": "nan"}], [{"id": 0, "scale": 1e30}], {"id": 0}):
             assert server.http.post("/lora-adapters", json=bad).status_code == 400
             assert server.http.post("/completion", json={"prompt": "a", "lora": bad}).status_code == 400
-        assert "adapters 0.0" in server.http.get("/props").json()["engine"]["plan"][-1]
+        assert "adapters 0.0" in server.http.get("/props").json()["engine"]["plan"][-2]
         listed = server.http.get("/lora-adapters").json()
     assert listed == [{"id": at, "path": file, "scale": at} for at, file in enumerate(files)]
 

@@ -238,3 +238,17 @@ def test_with_no_pooling_only_the_native_route_answers(models):
         reply = server.http.post("/embeddings", json={"input": ["abc", "de"]}).json()
         assert [np.shape(each["embedding"]) for each in reply] == [(3, 128), (2, 128)]
         assert "--pooling" in refusal(server, "/v1/embeddings", input="abc")[1]
+
+
+def test_a_long_text_takes_turns_with_a_stream(models, monkeypatch):
+    with running(model=models / "llama.gguf", ctx_size=8192, ubatch_size=64, embeddings=True, pooling="last") as server:
+        engine, embedder, passes = server.service.engine, server.service.embedding.embedder, []
+        alone, evaluate = vectors(server, input="some text " * 100), embedder.evaluate
+        monkeypatch.setattr(embedder, "evaluate", lambda *text: passes.append(engine.totals.passes) or evaluate(*text))
+        endless = {"prompt": "a", "stream": True, "ignore_eos": True, "speculative": False}
+        with server.http.stream("POST", "/completion", json=endless) as stream:
+            lines = stream.iter_lines()
+            next(lines)
+            np.testing.assert_allclose(vectors(server, input="some text " * 100), alone, atol=1e-4)
+
+    assert len(set(passes)) == len(passes) == 16

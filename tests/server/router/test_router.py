@@ -123,7 +123,8 @@ def test_a_killed_child_fails_its_stream_with_an_error_and_the_next_request_is_s
         child_of(server, "llama").kill()
         assert list(events)[-1]["error"]["code"] == "model_lost"
     wait_for_status(server, "llama", "unloaded")
-    assert ok(server.http.get("/v1/models/llama"))["status"] == {"value": "unloaded", "failed": True, "exit_code": -9}
+    status = ok(server.http.get("/v1/models/llama"))["status"]
+    assert status == {"value": "unloaded", "failed": True, "exit_code": -9, "args": status["args"]}
     assert chat(server, model="llama", max_tokens=1)["model"] == "llama"
 
 
@@ -162,3 +163,14 @@ def test_each_models_slot_files_are_its_own_and_earlier_ones_still_restore(model
 
         left = [act(model, "restore", name).is_success for model in names for name in ("same", f"old-{model}")]
     assert left == [False, False, True, True]
+
+
+def test_an_unloaded_model_shows_its_context_and_flags_but_no_text(models, tmp_path):
+    (tmp_path / "models.ini").write_text(f"[a]\nm = {models}/llama.gguf\nrepack = off\nalias = secret")
+    with router(tmp_path, "--models-preset", tmp_path / "models.ini", "-c", 2048) as server:
+        card = ok(server.http.get("/v1/models/a"))
+
+    args = card["status"]["args"]
+    assert (card["context_length"], args[args.index("--ctx-size") + 1], "--no-repack" in args) == (2048, "2048", True)
+    assert all(word.startswith("--") or word.replace(".", "").isdigit() for word in args)
+    assert card["architecture"]["output_modalities"] == ["text"]

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from server.slots import checkpointer, manager
+from server.slots import checkpointer
+from speculative.fit.plan import Plan
 from tests.support.cache_scenarios import SCENARIOS
 from tests.support.engines import random_prompt
 from tests.support.servers import wait_until
@@ -183,7 +184,7 @@ def test_a_state_too_large_for_the_machine_is_never_copied(models, tmp_path, mon
         rig.ask(random_prompt(200), 1)
         rig.ask(random_prompt(20, 1), 1)
         size_of_200 = rig.status()["cache"]["ram"]["bytes"]
-    monkeypatch.setattr(manager, "host_memory", lambda: (size_of_200, size_of_200))
+    monkeypatch.setattr(Plan, "spare_ram", size_of_200)
     with managing(models / "llama.gguf", parallel=1, cache_dir=tmp_path) as rig:
         save, saved = rig.engine.save, []
         monkeypatch.setattr(rig.engine, "save", lambda seq: saved.append(seq.evaluated) or save(seq))

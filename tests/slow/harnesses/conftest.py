@@ -1,6 +1,4 @@
-import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,10 +10,10 @@ from server.settings.server import ServerSettings
 from tests.slow.harnesses.harnesses import Workspace
 from tests.support.cache import CACHE
 from tests.support.isolation import assert_isolated, restart_inside
+from tests.support.node import node_modules
 from tests.support.real_models import THINKER
 
 SUITE = Path(__file__).parent
-INSTALLED = CACHE / "harnesses"
 
 
 def pytest_runtestloop(session):
@@ -23,7 +21,7 @@ def pytest_runtestloop(session):
 
 
 def download(fixtures):
-    variables = {"PATH": f"{install()}{os.pathsep}{os.environ['PATH']}"}
+    variables = {"PATH": f"{node_modules(SUITE) / '.bin'}{os.pathsep}{os.environ['PATH']}"}
     if "vocabulary" in fixtures:
         variables["FORERUN_TEST_VOCABULARY"] = str(pull("HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"))
     if "default_model" in fixtures:
@@ -41,23 +39,6 @@ def install_aider():
         subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
     subprocess.run([python, "-m", "pip", "install", "--quiet", "aider-chat==0.86.2"], check=True)
     return python.parent
-
-
-def install():
-    """The folder of the pinned harnesses' commands."""
-
-    def installed(name):
-        manifest = INSTALLED / "node_modules" / name / "package.json"
-        return manifest.exists() and json.loads(manifest.read_text())["version"]
-
-    pins = json.loads((SUITE / "package.json").read_text())["dependencies"]
-    if any(installed(name) != version for name, version in pins.items()):
-        if not shutil.which("npm"):
-            pytest.exit("This suite needs Node.js 20 or later, with npm", returncode=1)
-        INSTALLED.mkdir(parents=True, exist_ok=True)
-        shutil.copy(SUITE / "package.json", INSTALLED)
-        subprocess.run(["npm", "install", "--no-audit", "--no-fund", "--no-package-lock"], cwd=INSTALLED, check=True)
-    return INSTALLED / "node_modules" / ".bin"
 
 
 @pytest.fixture(scope="session")

@@ -7,10 +7,9 @@ from functools import partial
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from speculative.fit.kernels import WEIGHT_TYPES
 from speculative.fit.machine import usable_cores
 from speculative.llama.runtime import installed_kernels
-from tests.support.operations import Operations, ggml, random_weights
+from tests.support.operations import WEIGHT_TYPES, Operations, ggml, random_weights
 
 ROWS = (1, 4, 16, 256)
 # Each operation runs over so many bytes of different weights or cells that no cache holds them.

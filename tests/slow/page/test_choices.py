@@ -145,3 +145,11 @@ def test_a_model_that_only_embeds_says_so_and_the_message_is_kept(browser):
         page.get_by_role("button", name="Send").click()
         expect(page.locator(".reply")).to_contain_text("is an embedding model")
         expect(page.locator("#prompt")).to_have_value("Hi")
+
+
+def test_greedy_shows_its_temperature_and_a_penalty_of_zero_is_marked_at_once(visit):
+    page, _ = visit()
+    page.get_by_role("button", name="Settings").click()
+    expect(page.get_by_label("Temperature")).to_have_attribute("placeholder", "0")
+    page.get_by_label("Repeat penalty").fill("0")
+    expect(page.locator("#samplers input:invalid")).to_have_count(1)

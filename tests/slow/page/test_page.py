@@ -129,6 +129,8 @@ def test_a_refused_message_is_explained_and_given_back(visit):
     page, _ = visit(engine={"ctx_size": 256})
     ask(page, "word " * 300)
     expect(page.locator(".reply").get_by_role("alert")).to_contain_text("maximum context length is 256")
+    expect(page.locator(".reply").get_by_role("alert")).to_contain_text("new chat", ignore_case=True)
+    expect(page.get_by_role("button", name="Retry")).to_have_count(0)
     expect(page.locator("#prompt")).to_have_value("word " * 300)
 
 
@@ -294,3 +296,36 @@ def test_replies_that_differ_say_where_and_why(visit, same_bits, reason):
     ask(page, "Hi")
     expect(page.locator(".verdict")).to_contain_text(re.compile(f"part at character 7.*{reason}"))
     assert page.locator(".verdict q").all_text_contents() == ["The 🦊 ", "sat down.", "ran off."]
+
+
+def test_the_keyboards_focus_is_never_behind_the_message_box(visit):
+    page, _ = visit(SENTENCE, view={"viewport": {"width": 1000, "height": 500}})
+    for number in range(5):
+        ask(page, f"Question {number}")
+    page.locator(".message").first.focus()
+    overlap = """document.activeElement.getBoundingClientRect().bottom
+        - document.querySelector(".dock").getBoundingClientRect().top"""
+    for _ in range(14):
+        page.keyboard.press("Tab")
+        assert page.evaluate(overlap) <= 1
+
+
+def test_bold_text_stays_whole_where_a_long_paragraph_is_cut(visit):
+    page, _ = visit(" ".join(["a **" + "bold words " * 20 + "end**"] * 40), engine={"ctx_size": 4096})
+    ask(page, "Go")
+    expect(page.locator(".answer strong")).to_have_count(40)
+    expect(page.locator(".answer")).not_to_contain_text("*")
+    assert page.locator(".answer p").count() > 1
+
+
+def test_a_narrow_screen_shows_a_models_size_and_quant(visit):
+    page, _ = visit(
+        view={"viewport": {"width": 320, "height": 600}}, alias="HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M"
+    )
+    expect(page.locator("#model")).to_contain_text("Q4_K_M")
+    assert page.locator("#model").evaluate("""(model) => {
+        const range = new Range();
+        range.setStart(model.firstChild, 0);
+        range.setEnd(model.firstChild, model.textContent.indexOf("Q4_K_M") + 6);
+        return range.getBoundingClientRect().right < model.getBoundingClientRect().right - 12;
+    }""")

@@ -1,6 +1,7 @@
 """Loading, sleeping, reloading and stopping, with real children."""
 
 import numpy as np
+import pytest
 
 from tests.server.editors.reference import MINILM, imported
 from tests.support.exchanges import CHAT, chat, chat_body, data_of, finish_reasons, ok, refusal, sdk
@@ -77,3 +78,17 @@ def test_a_chat_model_and_an_embedding_model_serve_one_client_through_one_port(s
         reply = client.chat.completions.create(model="chat", messages=messages, max_tokens=20)
         assert "Pepper" in reply.choices[0].message.content
         assert statuses(server) == {"chat": "loaded", "embed": "loaded"}
+
+
+@pytest.mark.parametrize("state", ["loaded", "loading"])
+def test_a_child_that_hangs_is_ended_and_replaced(models, tmp_path, state):
+    folder = folder_of(models, tmp_path / "models", "llama", "qwen35")
+    with router(tmp_path, "--models-dir", folder, "--models-max", 1) as server:
+        ok(server.http.post("/models/load", json={"model": "llama"}))
+        wait_until(lambda: "Loading llama in" in server.log and statuses(server)["llama"] == state)
+        child = child_of(server, "llama")
+        child.suspend()
+
+        assert server.http.get("/metrics").is_success and not has_ended(child)
+        assert [chat(server, model=name, max_tokens=1)["model"] for name in ("qwen35", "llama")] == ["qwen35", "llama"]
+        assert has_ended(child) and "no longer answers" in server.log

@@ -5,12 +5,11 @@ from dataclasses import replace
 import pytest
 
 from speculative import LoadError
-from speculative.fit.report import describe_plan, plan_lines
+from speculative.fit.report import plan_lines
 from speculative.llama.params import model_values
 from tests.speculative.fit.test_planner import DENSE, machine, plan_for
 
 SETS = {"instruction_sets": ("avx2", "avx512")}
-IQ1 = replace(DENSE, tensor_types={"output.weight": "q6_K", "blk.0.ffn_up.weight": "iq1_s"})
 
 
 @pytest.mark.parametrize(
@@ -35,26 +34,6 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused():
         plan_for(DENSE, machine(**SETS), cpu_kernels="avx512-vnni")
 
 
-@pytest.mark.parametrize(
-    ("shape", "cards", "settings", "answer"),
-    [
-        (DENSE, (), {}, "yes"),
-        (replace(DENSE, alibi=True), (), {}, "no (ggml's kernels compute this model's kind of attention)"),
-        (replace(DENSE, head_widths={72}), (), {}, "no (ggml's kernels compute this model's kind of attention)"),
-        (DENSE, (), {"cache_type_k": "q8_0", "cache_type_v": "bf16"}, "yes"),
-        (DENSE, (24,), {}, "no (a device rounds"),
-        (DENSE, (), {"cpu_kernels": "ggml"}, "no (ggml's kernels round"),
-        (DENSE, (), {"flash_attn": "off"}, "no (flash attention is off"),
-        (DENSE, (), {"cache_type_v": "q4_0"}, "no (ggml's kernels read the q4_0 cache"),
-        (IQ1, (), {}, "no (ggml's kernels multiply the iq1_s weights"),
-    ],
-)
-def test_the_same_bits_are_promised_only_where_all_runs_on_our_kernels(shape, cards, settings, answer):
-    plan = plan_for(shape, machine(*cards, **SETS), **settings)
-    assert f"other requests: {answer}" in "\n".join(plan_lines(plan))
-    assert describe_plan(plan)["cpu_kernels"]["same_bits"] == (answer == "yes")
-
-
 def test_weights_that_fitting_or_a_draft_model_puts_in_ram_count_for_paging():
     assert plan_for(DENSE, machine(8, ram_gib=3, **SETS), ctx_size=1024).kernels.ours
     assert not plan_for(DENSE, machine(2, ram_gib=3, **SETS), ctx_size=1024).kernels.ours
@@ -66,10 +45,11 @@ def test_weights_that_must_be_paged_are_not_repacked_and_keep_their_room():
     paged, packed = (plan_for(DENSE, machine(ram_gib=ram, **SETS), ctx_size=1024) for ram in (4, 64))
 
     assert [model_values(plan, plan.target)["use_extra_bufts"] for plan in (paged, packed)] == [False, True]
-    assert [round(describe_plan(plan)["memory_mib"]["mapped"]) for plan in (paged, packed)] == [4540, 0]
+    assert paged.spare_ram <= paged.machine.free // 4
+    assert packed.spare_ram == packed.machine.free - packed.ram.total
 
 
-def test_sparse_attention_gets_a_cache_for_each_slot_and_no_promise():
+def test_sparse_attention_gets_a_cache_for_each_slot():
     plan = plan_for(replace(DENSE, architecture="minimax-m3"), machine(**SETS))
 
-    assert (plan.sizes.unified, describe_plan(plan)["cpu_kernels"]["same_bits"]) == (False, False)
+    assert not plan.sizes.unified

@@ -102,4 +102,4 @@ def test_a_mac_uses_its_fast_cores_and_nothing_of_linux(write, monkeypatch, answ
     monkeypatch.delattr(machine, "_read")
     monkeypatch.setattr(machine, "_sysctl", lambda name: {"hw.physicalcpu": 10, **answers}.get(name, 0))
     assert machine.usable_cores("darwin") == cores
-    assert machine.host_memory("darwin") == (20 * GIB, 64 * GIB)
+    assert machine.host_memory("darwin") == (32 * GIB * 5 // 6 - 2 * GIB, 64 * GIB)

@@ -350,3 +350,31 @@ def test_an_optional_small_model_is_left_out_where_ram_has_no_room_for_it():
     assert not plan_warnings(plan)
     assert plan_for(DENSE, on, SMALL).draft
     assert plan_for(DENSE, machine(ram_gib=8), SMALL, spec_draft_optional=True).draft
+
+
+def mac(gib):
+    """With 3 GiB wired, and Metal's usual limit."""
+    metal = Device("MTL0", "Apple", gib * GIB * 3 // 4, gib * GIB * 3 // 4, "MTL0", shares_ram=True)
+    return Machine(8, gib * GIB * 5 // 6 - 3 * GIB, 2 * gib * GIB, (metal,))
+
+
+def test_no_weight_leaves_a_device_that_shares_ram_unless_its_own_limit_binds():
+    roomy, crowded = plan_for(MOE, mac(36)), plan_for(MOE, replace(mac(36), free=21 * GIB))
+
+    assert roomy.target.placement == crowded.target.placement == (roomy.asked or roomy).target.placement
+    assert roomy.sizes.n_ctx_seq > 131_072 > crowded.sizes.n_ctx_seq
+    assert plan_for(MOE, mac(24)).target.placement.cpu_experts
+
+
+def test_shared_and_mapped_weights_are_in_the_account_of_ram():
+    shared, mapped = plan_for(MOE, mac(48)), plan_for(MOE, machine(8, ram_gib=30))
+
+    assert shared.ram.total > sum(MOE.tensors.values()) > 20 * shared.usage[HOST].total
+    assert mapped.ram.weights > 14 * GIB
+    assert [plan.spare_ram + plan.ram.total for plan in (shared, mapped)] == [shared.machine.free, 30 * GIB]
+
+
+def test_a_context_ends_with_the_models_table_of_positions():
+    shape = replace(DENSE, n_ctx_train=1024, tensors={**DENSE.tensors, "position_embd.weight": MIB})
+
+    assert plan_for(shape, machine(), ctx_size=8192).sizes.n_ctx_seq == 1024

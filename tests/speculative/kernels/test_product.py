@@ -7,8 +7,7 @@ from gguf import GGMLQuantizationType as Type
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from speculative.fit.kernels import WEIGHT_TYPES
-from tests.support.operations import Operations, random_weights, same_bits
+from tests.support.operations import WEIGHT_TYPES, Operations, random_weights, same_bits
 
 every_format = pytest.mark.parametrize(
     "kind", [Type[name.upper()] for name in sorted(WEIGHT_TYPES)], ids=lambda t: t.name

@@ -2,15 +2,18 @@
 
 import functools
 
+import gguf
 import numpy as np
 import pytest
 
 from server.models import pull
 from speculative import SamplingParams, Work
+from speculative.llama.header import read_shape
 from speculative.llama.runtime import installed_kernels
 from speculative.target import Span
 from tests.support.drafters import Recorder, erratic_oracle, with_drafters
-from tests.support.engines import begin, finish, random_prompt
+from tests.support.engines import begin, finish, load, random_prompt
+from tests.support.models.layout import TINY
 from tests.support.moe import write_tiny
 from tests.support.operations import same_bits
 
@@ -110,3 +113,40 @@ def test_the_way_that_weights_are_loaded_changes_no_bit(path_of, plain, mode):
 def test_weights_that_are_left_unpacked_give_the_same_bits(path_of, plain):
     engine = with_drafters(path_of("experts"), cpu_kernels=installed_kernels().instruction_sets[-1], repack=False)
     assert same_bits(logits(engine, prompt_of("experts")), plain("experts"))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "answer"),
+    [
+        *((name, {}, "yes") for name in GENERATED),
+        ("llama", {"cache_type_k": "q8_0", "cache_type_v": "bf16"}, "yes"),
+        ("llama", {"cpu_kernels": "ggml"}, "no (ggml's kernels round by the size of a pass)"),
+        ("llama", {"flash_attn": "off"}, "no (flash attention is off)"),
+        ("llama", {"cache_type_k": "q4_0", "flash_attn": "on"}, "no (ggml's kernels compute FLASH_ATTN_EXT of q4_0)"),
+    ],
+)
+def test_the_same_bits_are_promised_only_after_all_has_run_on_our_kernels(path_of, caplog, name, settings, answer):
+    with caplog.at_level("INFO"), load(path_of(name), **settings) as engine:
+        assert f"Same bits with drafts, the cache and other requests: {answer}" in caplog.messages
+        assert engine.facts.same_bits == engine.description["cpu_kernels"]["same_bits"] == (answer == "yes")
+
+
+def test_an_adapter_of_a_type_that_ggml_multiplies_ends_the_promise(models, tmp_path):
+    ternary = gguf.GGMLQuantizationType.TQ2_0
+    keys = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 1.0}
+    writer = gguf.GGUFWriter(tmp_path / "adapter.gguf", read_shape(models / "llama.gguf").architecture)
+    for key, value in keys.items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    writer.add_tensor("blk.0.attn_v.weight.lora_a", np.zeros((256, TINY.embd), np.float32))
+    up = gguf.quantize(np.ones((TINY.head_dim, 256), np.float32), ternary)
+    writer.add_tensor("blk.0.attn_v.weight.lora_b", up, raw_dtype=ternary)
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
+        write()
+
+    with load(models / "llama.gguf", lora_scaled=f"{tmp_path / 'adapter.gguf'}:0") as engine:
+        assert engine.description["plan"][-1].endswith("no (ggml's kernels compute MUL_MAT of tq2_0)")

@@ -61,13 +61,18 @@ class Tagged:
             separator = ", "
             unread.discard(tag["key"])
             node = member(arguments, tag["key"])
-            kinds = {option["type"] for option in schema.alternatives(node)}
+            options = schema.alternatives(node)
+            kinds = {option["type"] for option in options}
+            words = [word for option in options if option["type"] == "string" for word in listed_values(option) or ()]
             if self.after_key_if_json:
-                kinds = {"string"} if tag["string"] else set()
-            yield from self._read_value(reader, kinds, unread, emit)
+                kinds, words = {"string"} if tag["string"] else set(), []
+            yield from self._read_value(reader, kinds, words, unread, emit)
         emit("}")
 
-    def _read_value(self, reader: Reader, kinds: set[str], unread: set[str], emit: Emit) -> Parsing[None]:
+    def _read_value(
+        self, reader: Reader, kinds: set[str], words: list[str], unread: set[str], emit: Emit
+    ) -> Parsing[None]:
+        """`words` are the strings that the schema lists. Each stays a string, even `None` or `1`."""
         if kinds == {"string"}:
             emit('"')
             yield from self._read_raw(reader, unread, string_fragments(emit))
@@ -79,7 +84,8 @@ class Tagged:
             return "string" not in kinds and _ESCAPE.sub("", "".join(pieces)).count('"') % 2 == 1
 
         yield from self._read_raw(reader, unread, pieces.append, in_json_string)
-        emit(_typed("".join(pieces), kinds))
+        text = "".join(pieces)
+        emit(to_json(text) if text in words else _typed(text, kinds))
 
     def _read_raw(
         self, reader: Reader, unread: set[str], emit: Emit, quoted: Callable[[], bool] = lambda: False

@@ -1,4 +1,4 @@
-"""The rules for an object's members in any order. A rule's parameter has a bit for each that has been written."""
+"""The rules for an object's members. In any order, a rule's parameter has a bit for each that has been written."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -86,3 +86,21 @@ class AnyOrder:
             keys.setdefault(member.value, []).append(member.key)
         choices = [f"{self._lark.terminal(' | '.join(alike))} {value}" for value, alike in keys.items()]
         return self._lark.rule(f"{self._lead} {self._lark.one_of(choices)}") if choices else ""
+
+
+class InOrder(AnyOrder):
+    """The members as the schema lists them, and then any extras."""
+
+    def of(self, members: Sequence[Member], extras: Sequence[Member], fewest: int, most: int | None) -> str:
+        if not members:
+            return super().of(members, extras, fewest, most)
+        lark, separator, free = self._lark, self._separator, self._repeatable(extras)
+        self._loosened.update(["minProperties"] * (fewest > 0), ["maxProperties"] * (most is not None))
+        # From the back: all that may follow an earlier member, and all that may come if there is none.
+        rest = free and lark.rule(f"({separator} {free})*")
+        first = free and f"{free} {rest}"
+        for member in reversed(members):
+            own = lark.rule(f"{self._lead} {member.key} {member.value}")
+            first = lark.rule(f"{own} {rest}" + (f" | {first}" if first and not member.required else ""))
+            rest = lark.rule(f"({separator} {own}){'?' * (not member.required)} {rest}")
+        return first + "?" * (not any(member.required for member in members))

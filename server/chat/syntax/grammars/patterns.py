@@ -5,6 +5,7 @@ spelling. What a grammar cannot look at, such as a look-ahead, is taken to hold,
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
@@ -27,6 +28,7 @@ _START, _END = "^", "$"
 _ANCHORS = {"^": _START, r"\A": _START, "$": _END, r"\Z": _END, r"\z": _END}
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v", "0": "\0", "b": "\b"}
 _SPACES = "\t\n\v\f\r \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff"
+# As JavaScript reads them. Python and Rust read them as Unicode's classes, and a schema does not say who wrote it.
 _CLASSES = {
     "d": union([(0x30, 0x39)]),
     "w": union([(0x30, 0x39), (0x41, 0x5A), (0x5F, 0x5F), (0x61, 0x7A)]),
@@ -106,7 +108,7 @@ class _Translator:
     def _atom(self, token: re.Match[str]) -> str:
         text = token[0]
         if token["set"] is not None:
-            return self._spell(_set(token["set"]))
+            return self._either(_set, token["set"])
         if text in _ANCHORS:
             return _ANCHORS[text]
         if text in (r"\b", r"\B"):
@@ -115,20 +117,23 @@ class _Translator:
             return self._unseen(self._anything)
         if text in ("(", ")", "[") or token.lastgroup:
             raise _UnknownError
-        return self._spell(complement(one("\n")) if text == "." else _characters(text))
+        return self._spell(complement(one("\n"))) if text == "." else self._either(_characters, text)
+
+    def _either(self, read: Callable[[str, bool], Characters], text: str) -> str:
+        return self._spell(union([*read(text, False), *read(text, True)]))
 
     def _unseen(self, stand_in: str) -> str:
         self.exact = False
         return stand_in
 
 
-def _set(inside: str) -> Characters:
+def _set(inside: str, unicode: bool) -> Characters:
     # Languages differ on `[]a]`, `[[:alpha:]]` and `[a&&b]`.
     if inside in ("", "^") or "[:" in inside or "&&" in inside:
         raise _UnknownError
     ranges: list[tuple[int, int]] = []
     for low, high in _MEMBER.findall(inside.removeprefix("^")):
-        start, end = _characters(low), _characters(high) if high else ()
+        start, end = _characters(low, unicode), _characters(high, unicode) if high else ()
         if end and all(len(side) == 1 and side[0][0] == side[0][1] for side in (start, end)):
             ranges.append((start[0][0], end[0][0]))
         else:
@@ -136,12 +141,13 @@ def _set(inside: str) -> Characters:
     return complement(union(ranges)) if inside.startswith("^") else union(ranges)
 
 
-def _characters(text: str) -> Characters:
+def _characters(text: str, unicode: bool) -> Characters:
     if len(text) == 1 or not text[1].isalnum():
         return one(text[-1])
     letter, rest = text[1], text[2:].strip("{}")
     if letter.lower() in _CLASSES or (letter in "pP" and rest):
-        members = _CLASSES.get(letter.lower()) or _property(rest)
+        name = letter.lower() + (f"{{{rest}}}" if rest else "")
+        members = _matching(f"\\{name}") if unicode or rest else _CLASSES[name]
         return complement(members) if letter.isupper() else members
     if letter in "ux" and rest and (members := union([(int(rest, 16), int(rest, 16))])):
         return members
@@ -151,9 +157,9 @@ def _characters(text: str) -> Characters:
 
 
 @lru_cache(maxsize=64)
-def _property(name: str) -> Characters:
+def _matching(escape: str) -> Characters:
     try:
-        runs = regex.finditer(rf"\p{{{name}}}+", _all_characters(), concurrent=True)
+        runs = regex.finditer(f"{escape}+", _all_characters(), concurrent=True)
     except regex.error:
         raise _UnknownError from None
     return union((run.start(), run.end() - 1) for run in runs)

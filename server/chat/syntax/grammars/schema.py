@@ -206,11 +206,13 @@ class _Reducer:
             node |= {"enum": json.loads(json.dumps(values, allow_nan=False))} if values else {}
         except ValueError:
             self.faults.append("`enum` and `const` must hold finite numbers")
-        named = self._typed(given, "format", str)
+        named, search = self._typed(given, "format", str), self._typed(given, "pattern", str)
+        # A pattern says exactly what its library takes, and a format only roughly.
+        if search:
+            return node | {"searches": [("pattern", search)]}
         if named and named not in FORMATS:
             self.loosened.add("format")
-        searches = ("format", FORMATS.get(named)), ("pattern", self._typed(given, "pattern", str))
-        return node | ({"searches": found} if (found := [pair for pair in searches if pair[1]]) else {})
+        return node | ({"searches": [("format", FORMATS[named])]} if named in FORMATS else {})
 
     def _bounds(self, given: Mapping[str, Any]) -> Node:
         node: Node = {}

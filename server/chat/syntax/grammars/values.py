@@ -7,7 +7,7 @@ from typing import Protocol
 from server.chat.syntax.frames import SPACE
 from server.chat.syntax.grammars.characters import EVERY, Spelling, in_json
 from server.chat.syntax.grammars.lark import OPTIONAL_SPACE, Lark, all_of, literal, pattern, repeated, spaced
-from server.chat.syntax.grammars.members import AnyOrder, Member
+from server.chat.syntax.grammars.members import AnyOrder, InOrder, Member
 from server.chat.syntax.grammars.nodes import NOTHING, TYPES, Node, listed_values, members, only, unnamed
 from server.chat.syntax.grammars.numbers import number_rule
 from server.chat.syntax.grammars.patterns import translate_pattern
@@ -58,12 +58,14 @@ class Json:
 class Values:
     """Keywords that it does not enforce are added to `loosened`."""
 
-    def __init__(self, lark: Lark, schema: Schema, notation: Notation, loosened: set[str]) -> None:
+    def __init__(
+        self, lark: Lark, schema: Schema, notation: Notation, loosened: set[str], *, ordered: bool = False
+    ) -> None:
         self._lark = lark
         self._schema = schema
         self._notation = notation
         self._loosened = loosened
-        self._any_order = AnyOrder(lark, loosened, lead=OPTIONAL_SPACE, separator=spaced(","))
+        self._order = (InOrder if ordered else AnyOrder)(lark, loosened, lead=OPTIONAL_SPACE, separator=spaced(","))
         # Schemas can refer to themselves, so a value gets its rule's name first and its definition later.
         self._names: dict[str, str] = {}
         # In the order in which the schema lists them, which is the order that models tend to follow.
@@ -122,7 +124,7 @@ class Values:
         ]
         self.required_keys |= {key: None for key, _, required in members(node) if required}
         counts = node.get("minProperties", 0), node.get("maxProperties")
-        return self._any_order.of(pairs, self._extras(node, notation), *counts)
+        return self._order.of(pairs, self._extras(node, notation), *counts)
 
     def _extras(self, node: Node, notation: Notation) -> list[Member]:
         """The members that an object does not name."""

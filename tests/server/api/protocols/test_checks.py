@@ -243,3 +243,30 @@ def test_a_second_try_is_not_refused_for_a_full_queue(models):
         server.service.engine.script = lambda _: next(replies)
         reply = ok(server.http.post(CHAT, json=formatted(holding(UNIQUE), n=2)))
     assert sorted(value_of(choice)["v"] for choice in reply["choices"]) == [[1], [2]]
+
+
+@pytest.mark.parametrize("protocol", ["chat", "responses"])
+def test_only_a_strict_format_keeps_the_order_of_its_keys(server, protocol):
+    server.script.reply = '{"verdict": true, "reason": false}'
+    schema = {
+        "properties": {"reason": {"type": "boolean"}, "verdict": {"type": "boolean"}},
+        "required": ["verdict", "reason"],
+    }
+
+    def keys(strict):
+        body = formatted(
+            schema | {"type": "object"}, protocol, temperature=0, logit_bias={" ": -5, "\n": -9, "\t": -9, "\r": -9}
+        )
+        (body["text"]["format"] if "text" in body else body["response_format"]["json_schema"])["strict"] = strict
+        reply = ok(server.http.post(PATHS[protocol], json=body))
+        return list(json.loads(text_of(reply) if protocol == "chat" else reply["output"][-1]["content"][0]["text"]))
+
+    assert (keys(False), keys(True)) == (["verdict", "reason"], ["reason", "verdict"])
+
+
+@pytest.mark.parametrize(("protocol", "field"), [("chat", "timings"), ("responses", "usage"), ("messages", "usage")])
+def test_a_later_try_says_that_it_is_one(server, in_turn, protocol, field):
+    in_turn('{"v": [7, 7]}', '{"v": [1]}', '{"v": [2]}')
+    replies = [ok(server.http.post(PATHS[protocol], json=formatted(holding(UNIQUE), protocol))) for _ in range(2)]
+
+    assert [reply[field].get("tries", 1) for reply in replies] == [2, 1]
