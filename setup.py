@@ -9,7 +9,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 
 SOURCES = Path("speculative/kernels/src")
-BUILDS = runpy.run_path("speculative/kernels/builds.py")
+BUILDS = runpy.run_path("speculative/kernel_builds.py")
 
 
 def library(part: str, source: str, flags: tuple[str, ...] = ()) -> Extension:

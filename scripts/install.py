@@ -22,7 +22,7 @@ _BUILT_FROM = (
     "pyproject.toml",
     "constraints.txt",
     "setup.py",
-    "speculative/kernels/builds.py",
+    "speculative/kernel_builds.py",
     "speculative/kernels/src/**/*",
 )
 _DEFAULT_CHOICES = {"BACKEND": "auto", "CPU_TARGET": "native", "CMAKE_ARGS": ""}

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from speculative.kernels.builds import FLAGS, INSTRUCTION_SETS
+from speculative.kernel_builds import FLAGS, INSTRUCTION_SETS
 
 SOURCES = Path(__file__).resolve().parents[1] / "speculative/kernels/src"
 # The lowest and the highest instruction set take every branch between them.

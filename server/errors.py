@@ -1,5 +1,7 @@
 """Errors that a client is told about, which each protocol gives its own shape, and those that end a command."""
 
+from collections.abc import Iterable
+
 
 class RequestError(Exception):
     """The message names the cause, and holds no prompt text or key."""
@@ -52,6 +54,15 @@ class ClientGoneError(RequestError):
 
     def __init__(self) -> None:
         super().__init__("The request was cancelled.", status=499, code="cancelled")
+
+
+def check_queue(waiting: int, limit: int, owner: str, owners: Iterable[str]) -> None:
+    """`waiting` includes the newcomers, and `owners` are those of the open requests.
+
+    An owner's only request is never refused: not for another's batch, nor for its own many choices.
+    """
+    if waiting > limit and owner in owners:
+        raise QueueFullError(limit)
 
 
 class CommandError(Exception):

@@ -23,7 +23,7 @@ def digest(text: str) -> str:
 class Scope:
     """Whose caches a request may use. Nothing is shared between scopes, where speed would tell what another has sent.
 
-    The first two fields are digests: of the API key's own digest, and of the request's `cache_salt`.
+    `owner` stands for an API key, and is empty on a server with none. `salt` is a digest of the request's `cache_salt`.
     """
 
     owner: str = ""
@@ -33,7 +33,7 @@ class Scope:
 
     @classmethod
     def of(cls, owner: str = "", cache_salt: str = "") -> "Scope":
-        return cls(digest(owner), digest(cache_salt))
+        return cls(owner, digest(cache_salt))
 
     def __str__(self) -> str:
         return f"{self.owner}/{self.salt}"

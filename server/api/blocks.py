@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from server.api.exchange import sse
+from server.api.framing import sse
 from server.errors import RequestError
 from server.events import (
     CallArguments,

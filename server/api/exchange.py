@@ -8,27 +8,28 @@ A route raises RequestError to refuse a request, and the app gives it the protoc
         request = translate(body, request_id(http), owner(http))
         submission = await while_connected(http, get_service(http).start(request))
         if body.stream:
-            return EventStream(submission, ThingWriter())
+            return EventStream(submission, ThingWriter(), FRAMING)
         [reply] = await collect(http, submission)
         return JSONResponse(...)
 """
 
 import asyncio
-import json
-import re
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
+import pydantic_core
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from server.api.framing import Framing
 from server.api.inputs.body import Model, parse_body
 from server.api.replies import Reply, assemble, merge_text
 from server.errors import ClientGoneError, NotServedError, RequestError
 from server.events import Event
+from server.request import digest
 from server.service.limits import over_limit
 from server.service.served import Served
 from server.service.service import Service
@@ -41,10 +42,6 @@ Result = TypeVar("Result")
 AFFINITY = "forerun.affinity"
 # A larger body is parsed in a thread, so that it does not stall other streams.
 _INLINE_BYTES = 64 << 10
-# JSON allows these unescaped, but clients that use Python's `splitlines` would cut an event at them.
-_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
-
-to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
 
 
 def get_served(http: Request) -> Served:
@@ -69,8 +66,8 @@ def refuse_in_cluster(http: Request, action: str, advice: str = "") -> None:
 
 
 def owner(http: Request) -> str:
-    """A digest of the caller's API key, or empty on a server with no keys."""
-    return str(http.state.owner)
+    """Whose stored state the caller may use. Files name their owner by this value, so it must never change."""
+    return digest(http.state.key_id)
 
 
 def request_id(http: Request) -> str:
@@ -116,7 +113,7 @@ async def read_bytes(http: Request, settings: HttpSettings) -> bytes:
 async def collect(http: Request, submission: Submission) -> list[Reply]:
     """Wait for the whole reply of each choice. A client that leaves cancels them."""
     events: list[list[Event]] = [[] for _ in range(submission.choices)]
-    submission.streamed = False
+    submission.outbox.streamed = False
     with _until_disconnect(http.receive, submission):
         while batch := await submission.next_batch():
             for choice, event in merge_text(batch):
@@ -139,16 +136,13 @@ async def while_connected(http: Request, work: Future[Result] | Awaitable[Result
     return task.result()
 
 
-def sse(data: Any, event: str | None = None) -> str:
-    """One server-sent event whose data is this value as JSON."""
-    text = to_json(data)
-    if not text.isascii():
-        text = _LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
-    return f"event: {event}\ndata: {text}\n\n" if event else f"data: {text}\n\n"
+async def json_reply(content: Callable[[], Any]) -> Response:
+    """For one that may run to megabytes. Other streams get turns wherever it holds an iterator in place of a list."""
+    return Response(await asyncio.to_thread(lambda: pydantic_core.to_json(content())), media_type="application/json")
 
 
 class StreamWriter(Protocol):
-    """A protocol's side of a stream. Each method returns whole events made by `sse`, or "" to send nothing."""
+    """A protocol's side of a stream. Each method returns whole events, or "" to send nothing."""
 
     def open(self) -> str: ...
 
@@ -168,10 +162,8 @@ class EventStream(Response):
     With `merge`, neighbouring pieces of text become one event, and so lose their separate sources.
     """
 
-    media_type = "text/event-stream"
-
-    def __init__(self, submission: Submission, writer: StreamWriter, *, merge: bool = True) -> None:
-        self.status_code = 200
+    def __init__(self, submission: Submission, writer: StreamWriter, framing: Framing, *, merge: bool = True) -> None:
+        self.status_code, self.media_type = 200, framing.stream_type
         self.background = None
         self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
         self._submission = submission
@@ -210,7 +202,7 @@ class EventStream(Response):
         while interval > 0:
             wait = self._written_at + interval - loop.time()
             if wait <= 0:
-                self._submission.keep_alive()
+                self._submission.outbox.keep_alive()
             await asyncio.sleep(wait if wait > 0 else interval)
 
 

@@ -131,10 +131,8 @@ def _export(variables: Mapping[str, Given], options: list[Option]) -> None:
 
 
 def validate(settings_class: type[S], given: Mapping[str, Given]) -> S:
-    # The class reads the environment itself, and would bring back a variable that a rival flag has beaten.
-    values = {option.name: option.default for option in settings_class.options() if option.find(os.environ)}
     try:
-        settings = settings_class(**values | {name: value.text for name, value in given.items()})
+        settings = settings_class.of({name: value.text for name, value in given.items()})
     except ValidationError as error:
         reasons: dict[str, list[str]] = {}
         for problem in error.errors():

@@ -55,7 +55,7 @@ def plan_marks(places: Places, start: int, end: int, *, limit: int, n_ubatch: in
 
 
 def align_marks(marks: Sequence[int], places: Places, start: int, chunk: int) -> list[int]:
-    """Move back to where a pass ends anyway all but the likeliest marks, for a machine on which each pass is dear."""
+    """For a machine on which each pass is costly: all but the likeliest marks move back to where a pass ends anyway."""
     aligned = [start]
     for mark in marks:
         moved = mark if places.get(mark, 0) >= LIKELY else mark - (mark - aligned[-1]) % chunk

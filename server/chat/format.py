@@ -13,9 +13,9 @@ from server.chat.reply_setup import ReplySetups
 from server.chat.syntax.arguments.base import to_json
 from server.chat.syntax.grammars.schema import check_depth
 from server.errors import RequestError
-from server.request import Conversation, GenerationRequest, MessageStart, is_scope_of
+from server.request import Conversation, GenerationRequest, is_scope_of
 from server.settings.chat import ChatSettings
-from speculative import Engine, Image, InputError, Sampler, SamplingParams, Vocabulary, text_only
+from speculative import Engine, InputError, Sampler, SamplingParams, Vocabulary, text_only
 from speculative.internal import GrammarError, TooLargeError
 
 logger = logging.getLogger(__name__)
@@ -23,14 +23,9 @@ logger = logging.getLogger(__name__)
 _DESCRIBED = re.compile('"description": "[^"]')
 
 
-@dataclass(frozen=True)
-class Prepared:
-    text: str
-    tokens: tuple[int, ...]
-    boundaries: tuple[int, ...]
-    messages: tuple[MessageStart, ...]
+@dataclass(frozen=True, kw_only=True)
+class Prepared(Prompt):
     setup: ReplySetup
-    images: tuple[Image, ...]
 
     def decoder(self, sampling: SamplingParams, max_tokens: int | None) -> ReplyDecoder:
         """Each choice needs its own."""
@@ -75,12 +70,10 @@ class ChatFormat:
     def prepare(self, request: GenerationRequest) -> Prepared:
         prompt, opening = self._render(request)
         setup = self._setups.make(request, opening, str(request.scope))
-        scored = prompt.tokens if request.score_prompt else ()
-        setup = replace(setup, scored=scored)
-        return Prepared(prompt.text, prompt.tokens, prompt.boundaries, prompt.messages, setup, prompt.images)
+        return Prepared(**vars(prompt), setup=replace(setup, scored=prompt.tokens if request.score_prompt else ()))
 
     def forget(self, owner: str) -> None:
-        """Drop the messages and grammars that it has kept for an owner, who is a digest as in a scope."""
+        """Drop the messages and grammars that it has kept for an owner."""
         self._prompter.forget(partial(is_scope_of, owner))
         self._setups.grammars.compiled.forget(partial(is_scope_of, owner))
 

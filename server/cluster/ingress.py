@@ -12,10 +12,10 @@ from starlette.responses import Response, StreamingResponse
 
 from server import logs
 from server.api.exchange import AFFINITY, read_bytes
+from server.api.protocols import error_response, framing_of, is_stream
 from server.cluster.affinity import routing_key
 from server.cluster.replica import Head
 from server.errors import ClientGoneError, RequestError
-from server.http.failures import error_event, error_response
 from server.http.merged_metrics import merge
 from server.http.prefix import HEALTH_PATHS, strip_prefix
 from server.service.metrics import CONTENT_TYPE
@@ -74,7 +74,7 @@ class Ingress:
         pieces = self._replicas.options(stream=True, session_id=key).respond.remote(scope, body)
         try:
             head: Head = await anext(pieces)
-            if dict(head.headers).get(b"content-type", b"").startswith(b"text/event-stream"):
+            if is_stream(head.headers):
                 response: Response = StreamingResponse(_relay(pieces, path), head.status)
             else:
                 response = Response(b"".join([piece async for piece in pieces]), head.status)
@@ -115,7 +115,7 @@ async def _relay(pieces: Any, path: str) -> AsyncIterator[bytes]:
         async for piece in pieces:
             yield piece
     except RAY_ERRORS as error:
-        yield error_event(_lost(error), path).encode()
+        yield framing_of(path).error_event(_lost(error)).encode()
     finally:
         pieces.cancel()
 

@@ -11,21 +11,14 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from server import web
-from server.api import anthropic, editors, responses
-from server.api.llama_server import completion, info, slots, tokens
-from server.api.openai import chat, completions
 from server.api.openapi import description
+from server.api.protocols import API_ROUTERS, error_response
 from server.errors import RequestError
-from server.http.failures import error_response
 from server.http.keys import Keys
 from server.http.middleware import FrontMiddleware
 from server.service.runtime import Runtime
 from server.settings.server import ServerSettings
 from speculative import Engine
-
-API_ROUTERS = tuple(
-    module.router for module in (chat, completions, responses, anthropic, editors, completion, tokens, info, slots)
-)
 
 
 class Lifecycle(Protocol):

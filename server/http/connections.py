@@ -9,8 +9,8 @@ from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from server.api.protocols import error_response
 from server.errors import RequestError
-from server.http.failures import error_response
 from server.service.limits import over_limit
 from server.service.threads import shutting_down
 

@@ -31,8 +31,8 @@ class Keys:
     def __bool__(self) -> bool:
         return bool(self._given or self._file)
 
-    def owner(self, headers: Headers) -> str:
-        """The name under which this caller's state is kept. Raises a 401 unless a header holds a known key."""
+    def key_id(self, headers: Headers) -> str:
+        """A digest of the caller's key, or empty on a server with no keys. Raises a 401 for an unknown one."""
         if not self:
             return ""
         self._follow_file()
@@ -73,5 +73,5 @@ def _digests(keys: Iterable[str]) -> list[str]:
 
 
 def _digest(key: bytes) -> str:
-    # Cache files name their owner by this value, so it must never change.
+    # Owners are derived from this value, so it must never change.
     return hashlib.sha256(b"forerun key\0" + key).hexdigest()

@@ -11,8 +11,8 @@ from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from server import logs
+from server.api.protocols import error_response
 from server.errors import RequestError
-from server.http.failures import error_response
 from server.http.heap import HeapTrimmer
 from server.http.keys import Keys
 from server.http.open_bytes import OpenBytes
@@ -55,7 +55,7 @@ class FrontMiddleware:
             await self._app(scope, receive, send)
             return
         request_id = self._request_id(scope)
-        state = scope["state"] = {**scope.get("state", {}), "request_id": request_id, "owner": ""}
+        state = scope["state"] = {**scope.get("state", {}), "request_id": request_id, "key_id": ""}
         # OpenAI's SDK reads the first name, and Anthropic's the second.
         headers = [(b"x-request-id", request_id.encode()), (b"request-id", request_id.encode())]
 
@@ -79,14 +79,14 @@ class FrontMiddleware:
         return secrets.token_hex(12)
 
     async def _check(self, scope: Scope) -> None:
-        """Finds the request's owner, or raises RequestError."""
+        """Finds the request's key, or raises RequestError."""
         strip_prefix(scope, self._prefix)
         if not _is_public(scope):
             headers = Headers(scope=scope)
             self._sites.check_origin(headers)
             if not self._keys:
                 self._sites.check_host(headers)
-            scope["state"]["owner"] = self._keys.owner(headers)
+            scope["state"]["key_id"] = self._keys.key_id(headers)
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         state = scope["state"]
@@ -127,7 +127,7 @@ def _log_request(scope: Scope, seconds: float) -> None:
     routine = routine or (scope["state"].get("routine") and not error)
     fields = {"method": scope["method"], "path": quote(scope["path"][:200]), "status": status}
     fields |= {"ms": round(1000 * seconds), "error": (error.code or "invalid_request") if error else None}
-    fields["key"] = scope["state"]["owner"][:8]
+    fields["key"] = scope["state"]["key_id"][:8]
     line = "%(method)s %(path)s %(status)d in %(ms)d ms" + (" (%(error)s)" if error else "")
     line += " for key %(key)s" if fields["key"] else ""
     logger.log(logging.DEBUG if routine else logging.INFO, line, fields, extra={"fields": fields})

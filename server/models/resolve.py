@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import TypeVar
@@ -78,7 +79,8 @@ def _own_drafter(settings: SourceSettings, model: Path) -> Path | None:
         return None
     if shape.can_run_head or embeds or getattr(settings, "reranking", False):
         return None
-    heads = [store.head_beside(ModelName.parse(settings.hf_repo), model)] if by_name and settings.hf_repo else []
+    own = [ModelName.parse(settings.hf_repo)] if by_name and settings.hf_repo else []
+    heads = (store.beside(name, model, partial(choose_own_head, quant=name.quant))[0] for name in own)
     names = drafters_for(shape)
     small = (_small_model(name, store, _alone(settings), fetch=by_name) for name in names)
     if found := next((path for path in chain(heads, small) if path and _is_readable(path)), None):
@@ -116,7 +118,7 @@ def _own_projector(settings: SourceSettings, model: Path) -> Path | None:
     if not (settings.hf_repo and _wants_projector(settings)):
         return None
     name = ModelName.parse(settings.hf_repo, settings.hf_file)
-    found, damaged = Store.locate(settings.model_store).projector_beside(name, model)
+    found, damaged = Store.locate(settings.model_store).beside(name, model, choose_projector)
     if damaged:
         raise ModelError(f"{damaged} is damaged. Run `forerun pull --update {settings.hf_repo}` to fetch it again.")
     return found if found and reads_images(found) else None
@@ -223,9 +225,13 @@ def _from_hub(name: ModelName, store: Store, settings: SourceSettings, update: b
     if parts := choose(files, name):
         projector = choose_projector(files, parts[0]) if _wants_projector(settings) else None
         head = choose_own_head(files, parts[0], name.quant) if _wants_drafter(settings) else None
-        # The model comes last, so that it is never here without its companions.
-        companions = [*([projector] if projector else ()), *(parts_of(head) if head else ())]
-        return hub.download(list(dict.fromkeys([*companions, *parts]))) / parts[0]
+        try:
+            if head:
+                hub.download(parts_of(head))
+        except ModelError as error:
+            logger.warning("Going on without its MTP head. %s", error)
+        # The model comes last, so that it is never here without its projector.
+        return hub.download([*([projector] if projector else ()), *parts]) / parts[0]
     if not name.or_model:
         raise _NoHeadError(f"{name.repo} has no {name.heads[0]}-*.gguf.")
     if _is_importable(name, files):

@@ -3,7 +3,7 @@
 import logging
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ from urllib.parse import quote
 from filelock import FileLock, Timeout
 
 from server.models.hashes import is_intact
-from server.models.names import MAIN, ModelName, choose, choose_own_head, choose_projector, parts_of
+from server.models.names import MAIN, ModelName, choose, parts_of
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +21,9 @@ _LAYOUT = "v1"
 _NOTES = ".forerun"
 # The order in which llama-server looks, so that both find the same downloads.
 _HUB_CACHE_VARIABLES = (("LLAMA_CACHE", ""), ("HF_HUB_CACHE", ""), ("HUGGINGFACE_HUB_CACHE", ""), ("HF_HOME", "hub"))
+
+# Given the files of a folder and the model among them, the file that goes with it.
+Companion = Callable[[Collection[str], str], str | None]
 
 
 def files_in(folder: Path) -> set[str]:
@@ -53,20 +56,13 @@ class Store:
                 return (None, damaged) if damaged else (folder / parts[0], None)
         return None, None
 
-    def projector_beside(self, name: ModelName, model: Path) -> tuple[Path | None, Path | None]:
-        """As `find`, for the projector of a model that is here."""
+    def beside(self, name: ModelName, model: Path, choose: Companion) -> tuple[Path | None, Path | None]:
+        """As `find`, for the projector or the head of a model that is here."""
         for folder in filter(model.is_relative_to, (*self.snapshots(name), self._import_folder(name))):
-            if file := choose_projector(files_in(folder), model.relative_to(folder).as_posix()):
-                return (None, folder / file) if self.first_damaged(folder, [file]) else (folder / file, None)
+            if file := choose(files_in(folder), model.relative_to(folder).as_posix()):
+                damaged = self.first_damaged(folder, parts_of(file))
+                return (None, damaged) if damaged else (folder / file, None)
         return None, None
-
-    def head_beside(self, name: ModelName, model: Path) -> Path | None:
-        """The MTP head of a model that is here, if it came whole."""
-        for folder in filter(model.is_relative_to, self.snapshots(name)):
-            head = choose_own_head(files_in(folder), model.relative_to(folder).as_posix(), name.quant)
-            if head and not self.first_damaged(folder, parts_of(head)):
-                return folder / head
-        return None
 
     def first_damaged(self, snapshot: Path, files: Iterable[str]) -> Path | None:
         return next((snapshot / file for file in files if not is_intact(snapshot / file, self.checks(snapshot))), None)

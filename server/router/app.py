@@ -7,8 +7,9 @@ from fastapi.responses import JSONResponse
 from fastapi.routing import iter_route_contexts
 
 from server import web
+from server.api.protocols import API_ROUTERS
 from server.args.arguments import Invocation
-from server.http.app import API_ROUTERS, bare_app
+from server.http.app import bare_app
 from server.http.prefix import HEALTH_PATHS
 from server.router import routes
 from server.router.catalog import Entry, read_catalog, serves_several

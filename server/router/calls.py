@@ -12,12 +12,12 @@ import h11
 
 from server.request import digest
 
-OWNER, REQUEST_ID = "x-forerun-owner", "x-forerun-request-id"
+KEY_ID, REQUEST_ID = "x-forerun-key-id", "x-forerun-request-id"
 _READ_BYTES = 1 << 16
 _OF_ONE_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade", b"expect"}
 _NOT_SENT = {
     *_OF_ONE_HOP,
-    *map(str.encode, (OWNER, REQUEST_ID, "host", "content-length", "authorization", "x-api-key")),
+    *map(str.encode, (KEY_ID, REQUEST_ID, "host", "content-length", "authorization", "x-api-key")),
 }
 _NOT_RETURNED = {*_OF_ONE_HOP, b"x-request-id", b"request-id"}
 
@@ -75,11 +75,11 @@ async def call(
     target: str | bytes,
     headers: Iterable[tuple[bytes, bytes]] = (),
     body: bytes = b"",
-    owner: str = "",
+    key_id: str = "",
     request_id: str = "",
 ) -> AsyncIterator[Reply]:
     """Raises ChildGoneError, also from the block. The router's own calls have no `request_id`."""
-    own = {"host": "localhost", "content-length": str(len(body)), OWNER: owner, REQUEST_ID: request_id}
+    own = {"host": "localhost", "content-length": str(len(body)), KEY_ID: key_id, REQUEST_ID: request_id}
     sent = [(name, value) for name, value in headers if name not in _NOT_SENT]
     sent += [(name.encode(), value.encode()) for name, value in own.items()]
     connection, writer, answered = h11.Connection(h11.CLIENT), None, False
@@ -106,10 +106,10 @@ class Answer(NamedTuple):
     body: bytes
 
 
-async def ask(socket: str, path: str, body: bytes = b"", owner: str = "") -> Answer | None:
+async def ask(socket: str, path: str, body: bytes = b"", key_id: str = "") -> Answer | None:
     """A request of the router's own: a POST if it has a body. None if the child has gone."""
     try:
-        async with call(socket, "POST" if body else "GET", path, body=body, owner=owner) as reply:
+        async with call(socket, "POST" if body else "GET", path, body=body, key_id=key_id) as reply:
             return Answer(reply.status, await reply.read())
     except ChildGoneError:
         return None

@@ -24,7 +24,7 @@ from server.http.middleware import FrontMiddleware
 from server.http.serving import HttpServer, exit_status
 from server.http.sockets import listen
 from server.models import ModelError, resolve_models
-from server.router.calls import OWNER, REQUEST_ID, affinity
+from server.router.calls import KEY_ID, REQUEST_ID, affinity
 from server.router.memory import measure, planned_host_bytes
 from server.router.process import MEASURE
 from server.settings.server import ServerSettings
@@ -41,7 +41,7 @@ class BehindRouter(FrontMiddleware):
 
     async def _check(self, scope: Scope) -> None:
         state = scope["app"].state
-        scope["state"]["owner"] = Headers(scope=scope)[OWNER]
+        scope["state"]["key_id"] = Headers(scope=scope)[KEY_ID]
         scope["state"]["routine"] = not scope["state"]["request_id"]
         if scope["path"].endswith("/responses"):
             scope[AFFINITY] = state.affinity

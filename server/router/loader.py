@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 
-from server.errors import QueueFullError, RequestError
+from server.errors import RequestError, check_queue
 from server.router.calls import ChildGoneError, ask
 from server.router.memory import Need
 from server.router.model import WATCHED_PATHS, Model
@@ -82,9 +82,7 @@ class Loader:
         self._dismiss(model)
 
     async def _wait_for(self, model: Model, owner: str) -> Child:
-        limit = model.entry.settings.max_queue
-        if len(model.waiting) > limit and owner in model.waiting.values():
-            raise QueueFullError(limit)
+        check_queue(len(model.waiting), model.entry.settings.max_queue, owner, model.waiting.values())
         self._enqueue(model)
         ticket: asyncio.Future[Child] = asyncio.get_running_loop().create_future()
         model.waiting[ticket] = owner

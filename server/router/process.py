@@ -84,10 +84,10 @@ class Child:
         return need
 
     async def load(self, scales: Mapping[str, bytes]) -> None:
-        """`scales` has the last body with which each owner set the scales of the model's adapters."""
+        """`scales` has the last body with which each key set the scales of the model's adapters."""
         self.host_bytes = await self._exchange(self.responses)
-        for owner, body in list(scales.items()):
-            await ask(self.socket, SCALES_PATH, body, owner)
+        for key_id, body in list(scales.items()):
+            await ask(self.socket, SCALES_PATH, body, key_id)
         listing = await ask(self.socket, "/v1/models")
         if listing is None or listing.status != 200 or self.stopping or self.exited.is_set():
             await self.exited.wait()

@@ -12,9 +12,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from server.api.exchange import owner, parse, read_bytes, request_id
+from server.api.protocols import framing_of, is_stream
 from server.api.responses.store import affinity_of
 from server.errors import ClientGoneError, RequestError
-from server.http.failures import error_event
 from server.router.calls import ChildGoneError, NotTakenError, call
 from server.router.model import WATCHED_PATHS, Model
 from server.router.process import SCALES_PATH, Child
@@ -126,7 +126,8 @@ class _Relayed(Response):
         if "status" not in state:
             raise error
         state["error"] = error
-        await send({"type": "http.response.body", "body": error_event(error, self._http.scope["path"]).encode()})
+        ending = framing_of(self._http.scope["path"]).error_event(error)
+        await send({"type": "http.response.body", "body": ending.encode()})
 
     async def _hold_and_pass_on(self, send: Send) -> None:
         for _ in range(_TRIES):
@@ -142,13 +143,14 @@ class _Relayed(Response):
         target = quote(scope["path"]).encode() + b"?" + scope["query_string"]
         # The child writes the request's line in the log.
         scope["state"]["routine"] = True
-        asking = call(child.socket, http.method, target, scope["headers"], self._body, owner(http), request_id(http))
+        asking = call(
+            child.socket, http.method, target, scope["headers"], self._body, http.state.key_id, request_id(http)
+        )
         async with asking as reply:
             if (http.method, scope["path"], reply.status) == ("POST", SCALES_PATH, 200):
-                self._model.scales[owner(http)] = self._body
-            streams = dict(reply.headers).get(b"content-type", b"").startswith(b"text/event-stream")
+                self._model.scales[http.state.key_id] = self._body
             # Until a whole reply is here, an error can still take its place.
-            piece = b"" if streams else await reply.read()
+            piece = b"" if is_stream(reply.headers) else await reply.read()
             await send({"type": "http.response.start", "status": reply.status, "headers": reply.headers})
             while not reply.ended:
                 if piece:

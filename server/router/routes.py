@@ -11,7 +11,8 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from server.api.exchange import read_body, sse
+from server.api.exchange import read_body
+from server.api.framing import sse
 from server.api.llama_server.info import model_card
 from server.errors import NotServedError, RequestError
 from server.http.merged_metrics import merge

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import chain
 
-from server.errors import QueueFullError
+from server.errors import check_queue
 from server.service.threads import shutting_down
 from server.slots.scheduler import MIN_CHUNK, rows_beside_streams
 from speculative import Embedder
@@ -55,9 +55,7 @@ class EmbeddingQueue:
     def check_room(self, owner: str) -> None:
         if self._closed:
             raise shutting_down()
-        # As in the slots' queue, a key's only request is never refused.
-        if self.open_requests > self._max_queue and owner in self._open:
-            raise QueueFullError(self._max_queue)
+        check_queue(self.open_requests, self._max_queue, owner, self._open)
 
     def submit(self, passages: list[Passage], owner: str) -> Future[list[Vector]]:
         """They have passed `Embedder.check`. To cancel the result spares those that have had no pass."""

@@ -8,11 +8,12 @@ from typing import Any
 from server.abandoning import stop_if_abandoned
 from server.chat.format import ChatFormat
 from server.chat.prompt.prompter import Prompt
+from server.chat.reply.decoder import ReplyDecoder
 from server.errors import ContextOverflowError, RequestError
 from server.request import Conversation, GenerationRequest
 from server.service.limits import check_request, check_text
+from server.service.outbox import ChoiceListener, Outbox, PromptOnlyListener
 from server.service.raw_text import RawText
-from server.service.submission import Submission
 from server.settings.http import HttpSettings
 from server.slots.job import Job
 from speculative import DraftHints, Engine, SamplingParams
@@ -34,8 +35,10 @@ class Preparer:
         self._raw_text = raw_text
         self._settings = settings
 
-    def jobs(self, request: GenerationRequest, submission: Submission, choices: range, tries: int = 0) -> list[Job]:
-        """A job for each of these choices of the submission, which have had so many tries."""
+    def jobs(
+        self, request: GenerationRequest, outbox: Outbox, choices: range, tries: int = 0
+    ) -> dict[Job, ReplyDecoder]:
+        """A job for each of these choices of the outbox, which have had so many tries."""
         self._refuse_hopeless(request)
         self._check(request)
         sampling = self._sampling(request.sampling)
@@ -50,14 +53,14 @@ class Preparer:
         max_tokens = room if wanted < 0 else min(wanted, room)
         hints = DraftHints(str(request.scope), self._prediction(request), request.drafts)
 
-        def job(choice: int) -> Job:
+        def job(choice: int) -> tuple[Job, ReplyDecoder]:
             varied = _for_choice(_for_retry(sampling) if tries else sampling, choice % request.n + tries * request.n)
             decoder = prepared.decoder(varied, max(max_tokens, 1))
             return Job(
                 request_id=request.id,
                 prompt=prepared.tokens,
                 decoder=decoder,
-                listener=submission.listen(choice, decoder, prompt_only=max_tokens == 0),
+                listener=(ChoiceListener if max_tokens else PromptOnlyListener)(outbox, choice, decoder),
                 boundaries=prepared.boundaries or request.boundaries,
                 messages=prepared.messages,
                 images=prepared.images,
@@ -68,9 +71,9 @@ class Preparer:
                 scorer=decoder.scorer,
                 slot=request.slot,
                 overruled=lambda: decoder.overruled,
-            )
+            ), decoder
 
-        return [job(choice) for choice in choices]
+        return dict(map(job, choices))
 
     def render(self, request: GenerationRequest) -> Prompt:
         self._check(request)

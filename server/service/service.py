@@ -3,7 +3,7 @@
 import asyncio
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.metadata import version
 
@@ -19,9 +19,10 @@ from server.service.embedding_queue import EmbeddingQueue
 from server.service.foresight import Foresight
 from server.service.limits import check_choices, check_limit
 from server.service.metrics import Metrics
+from server.service.outbox import LoopWaker, Outbox
 from server.service.preparing import Preparer
 from server.service.served import Served
-from server.service.submission import LoopWaker, Submission
+from server.service.submission import Submission
 from server.settings.server import ServerSettings
 from server.slots.job import Job
 from server.slots.manager import SlotManager
@@ -62,50 +63,44 @@ class Service(Served):
         """
         choices = check_choices(requests, self.settings)
         requests = tuple(map(self.adapters.scoped, requests))
+        first, n = requests[0], requests[0].n
         # Clients retry a 429. Preparing each try would take the cores from the requests that they wait for.
-        self.slots.check_room(choices, requests[0].scope)
-        earlier = self._foresight.asked(requests[0])
-        submission, n = Submission(self._waker, choices, self.settings.max_unread_events), requests[0].n
+        self.slots.check_room(choices, first.scope)
+        earlier = self._foresight.asked(first)
+        outbox, prepared = Outbox(self._waker, choices, self.settings.max_unread_events), dict[Job, ReplyDecoder]()
 
-        def prepare() -> list[Job]:
-            ranges = (range(first, first + n) for first in range(0, choices, n))
-            return [
-                job
-                for each, own in zip(requests, ranges, strict=True)
-                for job in self._preparer.jobs(each, submission, own)
-            ]
+        def prepare() -> None:
+            for index, request in enumerate(requests):
+                prepared.update(self._preparer.jobs(request, outbox, range(index * n, index * n + n)))
 
-        jobs = await self.threads.run(prepare)
-        submission.prompts = [job.prompt for job in jobs[::n]]
-        if requests[0].score_prompt:
+        await self.threads.run(prepare)
+        jobs, decoders = list(prepared), list(prepared.values())
+        if first.score_prompt:
             # A token's number and its spelling, for itself and for each alternative.
-            scores = 2 * submission.prompt_tokens * (2 + (requests[0].logprobs or 0)) * n
-            what = "Too many values in the scores of the prompts"
-            check_limit(self.settings, "max_json_values", scores, what, "logprobs")
-
-        def cancel_jobs() -> None:
-            for job in jobs:
-                self.slots.cancel(job)
-
-        async def retry(choice: int, tries: int) -> ReplyDecoder:
-            again = range(choice, choice + 1)
-            [job] = await self.threads.run(lambda: self._preparer.jobs(requests[choice // n], submission, again, tries))
-            if not submission.failed:
-                submission.tokens[choice].clear()
-                jobs[choice] = job
-                self.slots.submit([job], admitted=True)
-            return submission.decoders[choice]
-
+            scores = 2 * sum(len(job.prompt) for job in jobs) * (2 + (first.logprobs or 0))
+            check_limit(
+                self.settings, "max_json_values", scores, "Too many values in the scores of the prompts", "logprobs"
+            )
+        review = on_end = None
         # The prompts of one request share their schemas.
-        if promises := submission.decoders[0].promises:
+        if promises := decoders[0].promises:
             await self._refuse_uncheckable(promises)
-            submission.review = Review(self._checker, list(submission.decoders.values()), retry)
-        submission.on_cancel = cancel_jobs
-        submission.fingerprint = jobs[0].fingerprint()
+            review = Review(self._checker, outbox, decoders, partial(self._try_again, requests, outbox, jobs))
         if self.settings.read_ahead and self.settings.cache_prompt and choices == 1:
-            submission.on_end = partial(self._foresight.answered, requests[0], earlier, submission.fingerprint)
+            on_end = partial(self._foresight.answered, first, earlier, jobs[0].fingerprint())
         self.slots.submit(jobs)
-        return submission
+        return Submission(outbox, jobs, n, self.slots.cancel, review, on_end)
+
+    async def _try_again(
+        self, requests: Sequence[GenerationRequest], outbox: Outbox, jobs: list[Job], choice: int, tries: int
+    ) -> ReplyDecoder:
+        request, own = requests[choice // requests[0].n], range(choice, choice + 1)
+        [(job, decoder)] = (await self.threads.run(lambda: self._preparer.jobs(request, outbox, own, tries))).items()
+        if not outbox.failure.done():
+            outbox.tokens[choice].clear()
+            jobs[choice : choice + 1] = [job]
+            self.slots.submit([job], admitted=True)
+        return decoder
 
     async def _refuse_uncheckable(self, promises: Promises) -> None:
         subjects = [(f"the tool {name!r}", "tools", schema) for name, schema in promises.calls.items()]

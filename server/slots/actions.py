@@ -21,7 +21,7 @@ Deletion = Future[None] | None
 
 
 class SlotActions:
-    """`owner` is a digest, as in a scope. To one owner, another's slot is empty."""
+    """To one owner, another's slot is empty."""
 
     def __init__(self, engine: Engine, pool: Pool, cache: PromptCache, worker: Worker, numbers: Iterator[int]) -> None:
         self._engine = engine
@@ -68,7 +68,8 @@ class SlotActions:
             job.purged |= job.key.scope.owner == owner
         for job, slot in self._worker.running:
             if job.key.scope.owner == owner:
-                job.purged = slot.transient = True
+                job.purged = True
+                slot.purged()
         self._engine.forget(partial(is_scope_of, owner))
         return self._erase_all(lambda key: key.scope.owner == owner, owner)
 
@@ -82,10 +83,7 @@ class SlotActions:
         if traits.pools_cells and self._engine.ledger().promised(self._pool.busy) + length > traits.n_ctx:
             raise RequestError("Running requests leave no room to restore the file. Try again soon.", status=409)
         self._pool.evict(slot)
-        if trusted and self._pool.restore(slot, saved):
-            self._pool.holds(slot, scope, reply_start)
-            slot.claimed = True
-            self._pool.checkpointer.enforce()
+        if trusted and self._pool.restore_file(slot, saved, scope, reply_start):
             return None
         if has_images(saved.tokens):
             problem = "The file holds an image, and its state does not suit this server. Send the conversation again."
@@ -104,7 +102,7 @@ class SlotActions:
 
     def _erase_all(self, unwanted: Callable[[Key], bool], owner: str | None = None) -> Deletion:
         for slot in self._pool.idle:
-            if (held := slot.key or slot.moved) and unwanted(held):
+            if (held := slot.conversation) and unwanted(held):
                 self._pool.clear(slot)
         return self._cache.erase(unwanted, owner)
 
@@ -114,8 +112,7 @@ def _follows(key: Key, other: Key) -> bool:
 
 
 def _conversation(slot: Slot, owner: str) -> Key | None:
-    """What an idle slot holds for this owner, or held until it was emptied to make room."""
-    held = slot.key or slot.moved
+    held = slot.conversation
     return held if held and held.scope.owner == owner else None
 
 

@@ -40,7 +40,7 @@ AnyOffer = TypeVar("AnyOffer", bound=Offer)
 def choose(offers: Iterable[AnyOffer], tokens: int, ledger: Ledger, running: Collection[int]) -> AnyOffer | None:
     """The best of the offers for which there is room now, or None: a request never waits for a better one.
 
-    They come cheapest first, and a dearer one must gain enough to pay for its copy. `tokens` is the prompt's length.
+    They come cheapest first, and a costlier one must gain enough to pay for its copy. `tokens` is the prompt's length.
     Idle slots do not count, since they give way.
     """
     spare, longest = spare_cells(ledger, running), ledger.room_to_restore(running)

@@ -100,7 +100,6 @@ class AheadReader:
         slot, self._slot = self._slot, None
         if slot and (job := slot.job):
             self._pool.release(slot)
-            slot.key = replace(slot.key, follows=job.key.follows)
             self._unused.append((job.key, range(job.cached, slot.length)))
             logger.info("Slot %d read %d tokens ahead", slot.id, max(0, slot.length - job.cached), extra=job.tag)
 
@@ -122,7 +121,7 @@ class AheadReader:
             cached = job.key.follows and any(map(job.key.follows.begins, held))
             if job.cancelled or not (cached and found) or len(job.tokens) - found.reach <= MIN_GAIN:
                 self._waiting.remove(job)
-            elif self._pool.has_way(job, found, may_copy=may_copy):
+            elif self._pool.chooser.has_way(job, found, self._engine.ledger(), may_copy=may_copy):
                 self._slot = self._pool.prepare(job, found)
                 job.cached = self._pool.begin(self._slot, job)
                 return self._slot

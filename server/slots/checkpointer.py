@@ -6,7 +6,7 @@ from bisect import insort
 from collections import deque
 
 from server.cache.budget import MIB
-from server.cache.checkpoints import LIKELY, REPLY_STRIDE, affordable, align_marks, plan_marks, thin
+from server.cache.checkpoints import LIKELY, REPLY_STRIDE, Places, affordable, align_marks, plan_marks, thin
 from server.cache.index import MIN_GAIN
 from server.settings.cache import CacheSettings
 from server.slots.slot import Slot, if_copied
@@ -20,8 +20,8 @@ ALWAYS_AFFORDED = 3
 # A smaller copy counts as free: its time would say more of the machine's load than of the copy.
 TIMED_BYTES = 4 * MIB
 # With experts on the CPU, each pass of 32 rows or more sends all of them to the card, however short it is.
-# A stop is dear if it takes this long, and this share of a whole chunk's time.
-DEAR_ROWS, DEAR_SECONDS, DEAR_SHARE = 32, 0.05, 0.2
+# Ending a pass early for a checkpoint counts as costly if that adds so many seconds, and this share of a chunk's time.
+COSTLY_ROWS, COSTLY_SECONDS, COSTLY_SHARE = 32, 0.05, 0.2
 _TIMED_STOPS = 5
 
 
@@ -36,26 +36,27 @@ class Checkpointer:
         # The fastest copy so far, which a busy moment does not spoil, and by that what a checkpoint now costs.
         self._seconds_per_byte = math.inf
         self._seconds = 0.0
-        self._dear_stops: deque[bool] = deque(maxlen=_TIMED_STOPS)
+        self._costly_stops: deque[bool] = deque(maxlen=_TIMED_STOPS)
 
     @property
     def nbytes(self) -> int:
         return sum(map(_bytes, self._slots))
 
-    def begin(self, slot: Slot, parting: int) -> None:
+    def begin(self, slot: Slot, places: Places, parting: int) -> None:
         """Plan for the rest of a prompt, which was seen to part from another at `parting`."""
         checkpoints = slot.sequence.checkpoints
-        slot.marks, slot.checkpointed = [], checkpoints[-1].length if checkpoints else 0
-        slot.checkpointed_at = time.perf_counter()
+        plan = slot.plan
+        plan.places, plan.marks = dict(places), []
+        plan.length, plan.time = checkpoints[-1].length if checkpoints else 0, time.perf_counter()
         if not self._limit:
             return
         if parting:
-            slot.places[parting] = LIKELY
+            plan.places[parting] = LIKELY
         # This is the end of the last reply. Until now the state itself stood there, and needed no checkpoint.
-        if slot.length - slot.checkpointed >= MIN_GAIN:
+        if slot.length - plan.length >= MIN_GAIN:
             self._take(slot)
         marks = plan_marks(
-            slot.places,
+            plan.places,
             slot.length,
             len(slot.sequence.tokens),
             limit=self._limit,
@@ -65,35 +66,35 @@ class Checkpointer:
         marks = self._aligned(slot, marks)
         # A new question about the last image would otherwise encode it again.
         ends = [tile.cells.stop for tile in slot.sequence.tiles[-1:] if tile.cells.stop > slot.length]
-        slot.places |= dict.fromkeys(ends, LIKELY)
-        slot.marks = sorted({*ends, *(_past_tile(slot, mark) for mark in marks)})
+        plan.places |= dict.fromkeys(ends, LIKELY)
+        plan.marks = sorted({*ends, *(_past_tile(slot, mark) for mark in marks)})
 
     def stop_at(self, slot: Slot, length: int) -> None:
         """Another request waits to fork from this slot at `length`."""
-        if self._engine.traits.needs_checkpoints and length not in slot.marks:
-            slot.places[length] = LIKELY
-            insort(slot.marks, length)
+        if self._engine.traits.needs_checkpoints and length not in slot.plan.marks:
+            slot.plan.places[length] = LIKELY
+            insort(slot.plan.marks, length)
 
     def after_step(self, slot: Slot, prompt_rate: float) -> None:
         """`prompt_rate` is in tokens a second."""
-        if slot.marks and slot.length >= slot.marks[0]:
+        if slot.plan.marks and slot.length >= slot.plan.marks[0]:
             self._take(slot)
             reading = slot.sequence.backlog / prompt_rate
-            limit = max(ALWAYS_AFFORDED, affordable(self._seconds, PROMPT_SHARE * reading, len(slot.marks)))
-            marks = self._aligned(slot, thin(slot.marks[1:], slot.places, limit, floor=slot.length))
-            slot.marks = sorted({_past_tile(slot, mark) for mark in marks})
-        elif self._limit and slot.sequence.generating and slot.length - slot.checkpointed >= REPLY_STRIDE:
+            limit = max(ALWAYS_AFFORDED, affordable(self._seconds, PROMPT_SHARE * reading, len(slot.plan.marks)))
+            marks = self._aligned(slot, thin(slot.plan.marks[1:], slot.plan.places, limit, floor=slot.length))
+            slot.plan.marks = sorted({_past_tile(slot, mark) for mark in marks})
+        elif self._limit and slot.sequence.generating and slot.length - slot.plan.length >= REPLY_STRIDE:
             # A reply that comes back as history may be split into other tokens anywhere.
-            writing = time.perf_counter() - slot.checkpointed_at
+            writing = time.perf_counter() - slot.plan.time
             if affordable(self._seconds, REPLY_SHARE * writing, 1):
                 self._take(slot)
 
     def timed_chunk(self, rows: int, seconds: float, prompt_rate: float) -> None:
-        """What a short chunk of a prompt takes beyond its rows is the price of stopping."""
+        """A short chunk shows what a pass costs apart from its rows, which each checkpoint adds to a prompt."""
         chunk = self._engine.traits.n_chunk
-        if DEAR_ROWS <= rows <= chunk // 2:
+        if COSTLY_ROWS <= rows <= chunk // 2:
             extra = seconds - rows / prompt_rate
-            self._dear_stops.append(extra > max(DEAR_SECONDS, DEAR_SHARE * chunk / prompt_rate))
+            self._costly_stops.append(extra > max(COSTLY_SECONDS, COSTLY_SHARE * chunk / prompt_rate))
 
     def enforce(self) -> None:
         for slot in self._slots:
@@ -103,20 +104,20 @@ class Checkpointer:
             _thin(largest, len(largest.sequence.checkpoints) - 1)
 
     def _aligned(self, slot: Slot, marks: list[int]) -> list[int]:
-        if 2 * sum(self._dear_stops) < _TIMED_STOPS:
+        if 2 * sum(self._costly_stops) < _TIMED_STOPS:
             return marks
-        return align_marks(marks, slot.places, slot.length, self._engine.traits.n_chunk)
+        return align_marks(marks, slot.plan.places, slot.length, self._engine.traits.n_chunk)
 
     def _take(self, slot: Slot) -> None:
         if not self._limit:
             return
         began = time.perf_counter()
         checkpoint = if_copied(slot, lambda: self._engine.checkpoint(slot.sequence))
-        slot.checkpointed_at = time.perf_counter()
+        slot.plan.time = time.perf_counter()
         # Even if thinning drops it at once, the next is not due for a whole stride.
-        slot.checkpointed = slot.length
+        slot.plan.length = slot.length
         if checkpoint and checkpoint.nbytes >= TIMED_BYTES:
-            self._seconds_per_byte = min(self._seconds_per_byte, (slot.checkpointed_at - began) / checkpoint.nbytes)
+            self._seconds_per_byte = min(self._seconds_per_byte, (slot.plan.time - began) / checkpoint.nbytes)
             self._seconds = self._seconds_per_byte * checkpoint.nbytes
         self.enforce()
 
@@ -135,6 +136,6 @@ def _thin(slot: Slot, limit: int) -> None:
     checkpoints = slot.sequence.checkpoints
     if len(checkpoints) > limit:
         # Places not yet reached will have checkpoints of their own.
-        places = {place: weight for place, weight in slot.places.items() if place <= slot.length}
+        places = {place: weight for place, weight in slot.plan.places.items() if place <= slot.length}
         kept = thin([checkpoint.length for checkpoint in checkpoints], places | {slot.length: LIKELY}, limit)
         checkpoints[:] = [checkpoint for checkpoint in checkpoints if checkpoint.length in kept]

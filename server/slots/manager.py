@@ -15,10 +15,11 @@ from server.cache.budget import choose_budget
 from server.cache.format import remove_partial_files
 from server.cache.origin import Origin
 from server.cache.store import PromptCache
-from server.errors import QueueFullError, RequestError
-from server.request import Scope, digest
+from server.errors import QueueFullError, RequestError, check_queue
+from server.request import Scope
 from server.settings.server import ServerSettings
 from server.slots.actions import SlotActions
+from server.slots.backups import Backups
 from server.slots.job import Job
 from server.slots.pool import Pool
 from server.slots.slot import Slot
@@ -64,7 +65,8 @@ class SlotManager:
         self.origin = Origin(engine.identity, engine.vocabulary.size)
         self._cache = PromptCache(settings, budget, self.origin, engine.traits, self._wake)
         self._pool = Pool(engine, self._cache, settings, budget)
-        self._worker = Worker(engine, self._pool, self._cache, settings.cache_prompt, self._forget, self._wake)
+        self._backups = Backups(self._pool, self._cache, settings, budget.bytes_per_token)
+        self._worker = Worker(engine, self._pool, self._cache, self._forget, self._wake)
         self.stats = self._worker.stats
         self.actions = SlotActions(engine, self._pool, self._cache, self._worker, self._numbers)
 
@@ -77,10 +79,8 @@ class SlotManager:
 
     def check_room(self, jobs: int, scope: Scope) -> None:
         """Raises QueueFullError if so many more would be refused now."""
-        full = len(self._open) + jobs > len(self._pool.slots) + self._settings.max_queue
-        # A key's only request is never refused: not for another's batch, nor for its own many choices.
-        if full and any(job.scope.owner == scope.owner for job in list(self._open)):
-            raise QueueFullError(self._settings.max_queue)
+        waiting, owners = len(self._open) + jobs - len(self._pool.slots), (job.scope.owner for job in list(self._open))
+        check_queue(waiting, self._settings.max_queue, scope.owner, owners)
 
     def submit(self, jobs: Sequence[Job], *, admitted: bool = False) -> None:
         """All or none. Raises a 503 once it has stopped, and QueueFullError unless their request was `admitted`."""
@@ -130,7 +130,7 @@ class SlotManager:
         traits, disk, waiting = self._engine.traits, self._cache.disk, list(self._worker.waiting)
         running = len(self._worker.running)
         return {
-            "slots": [describe_slot(slot, digest(owner), traits.n_ctx_seq) for slot in self._pool.slots],
+            "slots": [describe_slot(slot, owner, traits.n_ctx_seq) for slot in self._pool.slots],
             "queue": {
                 "running": running,
                 "waiting": max(0, len(self._open) - running),
@@ -209,7 +209,7 @@ class SlotManager:
         command()
         self._worker.changed = True
         if self._cache.disk and self._cache.disk.busy and not self._cache.disk.settle():
-            self._pool.offer_again()
+            self._backups.offer_again()
 
     def _rest(self, quiet_since: float) -> float | None:
         """Use a pause to read ahead and to copy states. Returns how long to sleep if no command comes."""
@@ -219,7 +219,7 @@ class SlotManager:
             return None
         # A copy cannot be interrupted, so it waits until the pause looks like a long one.
         delay = quiet_since + self._settings.cache_write_delay - time.monotonic()
-        if self._worker.ahead.turn(may_copy=delay <= 0) or (delay <= 0 and self._pool.spare_next()):
+        if self._worker.ahead.turn(may_copy=delay <= 0) or (delay <= 0 and self._backups.copy_next()):
             return 0.0
         disk = self._cache.disk
         if (delay := max(delay, disk.retry_at - time.monotonic() if disk else 0)) > 0:
@@ -230,7 +230,7 @@ class SlotManager:
         disk = self._cache.disk
         if disk is None or disk.busy or disk.retry_at > time.monotonic():
             return False
-        if not (writes := self._pool.write_next(exactly=False)):
+        if not (writes := self._backups.write_next(exactly=False)):
             self._written_at = time.monotonic()
         return writes
 
@@ -254,7 +254,7 @@ class SlotManager:
         disk, deadline = self._cache.disk, time.monotonic() + SAVE_SECONDS
         # A pause passes over states that add only a few tokens to a file.
         self._cache.offer_again()
-        while disk and (disk.busy or self._pool.write_next(exactly=True)):
+        while disk and (disk.busy or self._backups.write_next(exactly=True)):
             disk.settle(max(0.0, deadline - time.monotonic()))
             if time.monotonic() >= deadline:
                 logger.warning("The rest of the cache is not saved: %.0f seconds have passed", SAVE_SECONDS)

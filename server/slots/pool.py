@@ -1,7 +1,6 @@
-"""The slots: which one a request gets, what is put into it first, and where its old state goes."""
+"""Moves state into the slots and out of them."""
 
 import logging
-from dataclasses import replace
 from functools import partial
 
 from server.cache.budget import Budget
@@ -11,19 +10,13 @@ from server.cache.store import PromptCache
 from server.request import Scope
 from server.settings.cache import CacheSettings
 from server.slots.checkpointer import Checkpointer
+from server.slots.choice import Chooser
 from server.slots.job import Job
 from server.slots.reuse import Found, pinned_slot
 from server.slots.slot import Slot, if_copied
 from speculative import Engine, Snapshot
 
 logger = logging.getLogger(__name__)
-
-# With ggml's attention on a CPU or on CUDA, a pass in a unified cache pays for every cell up to the highest in use,
-# whoever holds it. Copying a cell out and in again costs about as much as so many passes pay for it...
-PASSES_PER_COPY = 40
-# ...where a pass counts once more for each so many prompt rows. Fewer dead cells than the last go unnoticed.
-ROWS_PER_PASS = 8
-MIN_DEAD_CELLS = 256
 
 
 class Pool:
@@ -34,15 +27,15 @@ class Pool:
         self.checkpointer = Checkpointer(engine, self.slots, settings, budget.checkpoints)
         self._engine = engine
         self._cache = cache
-        self._caching = settings.cache_prompt
-        self._copies_idle = settings.cache_idle_slots
-        self._clears_idle = settings.cache_idle_slots and engine.traits.pools_cells and not engine.facts.own_attention
-        self._budget = budget
-        self._releases = 0
+        self._longest_copy = budget.longest_copy
+        # How many times a slot has become idle.
+        self._clock = 0
+        clears_idle = settings.cache_idle_slots and engine.traits.pools_cells and not engine.facts.own_attention
+        self.chooser = Chooser(self.slots, cache, settings.cache_prompt, clears_idle)
 
     @property
     def idle(self) -> list[Slot]:
-        return [slot for slot in self.slots if slot.job is None]
+        return self.chooser.idle
 
     @property
     def busy(self) -> set[int]:
@@ -55,12 +48,12 @@ class Pool:
         """An idle slot that holds what was found, or nothing if its copy fails. Admission has seen to the room."""
         for slot in self.idle if self._cache.disk and not job.cache_prompt else ():
             # This turn will never be written, so it must not take the place of the turns before it.
-            if not slot.transient and slot.key.leads_to(job.key) and self._loss(slot):
-                self._keep(slot)
+            if not slot.transient and slot.key.leads_to(job.key) and self.chooser.loss(slot):
+                self.keep(slot)
         if found.saved:
             return self._restore(job, found.saved)
         source = None if found.holder is None else self.slots[found.holder]
-        slot = self._choose(job, source)
+        slot = self._vacate(job, source)
         if slot is source:
             return slot
         self.clear(slot)
@@ -73,35 +66,17 @@ class Pool:
             self.evict(source)
             saved = self._cache.ram.find(job.key, len(job.tokens) - 1, lambda entry: entry.key == source.moved).entry
             return self._restore(job, saved) if saved else slot
-        if self._loss(source, job.key):
-            self._keep(source)
+        if self.chooser.loss(source, job.key):
+            self.keep(source)
         return source
-
-    def has_way(self, job: Job, found: Found, *, may_copy: bool) -> bool:
-        """Whether a job can run to its end with nothing lost, and with no state copied out for it."""
-        spare = [slot for slot in self.idle if not (slot.claimed or self._loss(slot, job.key))]
-        source, ledger = None if found.holder is None else self.slots[found.holder], self._engine.ledger()
-        copied = 0 if source in spare else ledger.fork_needs(source.id) if source else found.length
-        if not spare or (copied and not may_copy):
-            return False
-        if self._clears_idle:
-            return all(slot in spare or not self._loss(slot, job.key) for slot in self.idle)
-        needed = copied + len(job.tokens) - found.reach
-        return (
-            source in spare or len(spare) == len(self.slots) or not ledger.traits.pools_cells or needed <= ledger.free
-        )
 
     def begin(self, slot: Slot, job: Job, parting: int = 0) -> int:
         """Returns the tokens reused."""
         reused = self._engine.begin(
             slot.sequence, job.tokens, job.decoder, job.hints, job.scorer, job.images, job.scope.adapters
         )
-        slot.claimed = job.slot is not None or (slot.claimed and slot.key.leads_to(job.key))
-        slot.job, slot.key, slot.places, slot.moved = job, job.key, dict(job.places), None
-        slot.offered, slot.transient = False, job.purged or not (self._caching and job.cache_prompt)
-        if not reused:
-            slot.stranded = slot.waste = 0
-        self.checkpointer.begin(slot, parting)
+        slot.started(job, transient=job.purged or not (self.chooser.caching and job.cache_prompt))
+        self.checkpointer.begin(slot, job.places, parting)
         self.checkpointer.enforce()
         self._note_neighbours()
         return reused
@@ -113,31 +88,23 @@ class Pool:
         self._engine.end(sequence)
         if slot.job:
             slot.job.add_counts(sequence.counts)
-        slot.job = None
-        self.holds(slot, slot.key.scope, slot.key.reply_start)
-
-    def holds(self, slot: Slot, scope: Scope, reply_start: int) -> None:
-        """Record that an idle slot has new contents."""
-        self._releases += 1
-        slot.key, slot.last_used = Key.of(scope, slot.sequence.tokens[: slot.length], reply_start), self._releases
-        slot.spared, slot.offered, slot.moved = False, False, None
+        self._clock += 1
+        slot.ended(self._clock)
 
     def preempt(self, slot: Slot, job: Job) -> None:
         """Take a running request out of the context. It resumes from the cache, or failing that from its tokens."""
         job.tokens = tuple(slot.sequence.tokens)
         job.key, job.preempted = Key.of(job.key.scope, job.tokens, job.key.reply_start), True
         self.release(slot)
-        # This reply is still wanted, whatever other prompts go on from the same place.
-        slot.key = replace(slot.key, reply_start=0)
         if worth_copying(slot.length, 0):
-            self._keep(slot)
+            self.keep(slot)
         self.clear(slot)
 
     def evict(self, slot: Slot) -> None:
         """Empty an idle slot, into the cache where that saves work."""
-        if self._loss(slot) or (slot.claimed and self._caching):
-            self._keep(slot)
-        self._move_out(slot)
+        if self.chooser.loss(slot) or (slot.claimed and self.chooser.caching):
+            self.keep(slot)
+        self.clear(slot, to_make_room=True)
 
     def evict_oldest(self, spare: Slot | None = None) -> bool:
         """False if no idle slot holds anything."""
@@ -161,121 +128,44 @@ class Pool:
             return None
         return if_copied(slot, lambda: self._engine.restore(slot.sequence, saved))
 
-    def clear(self, slot: Slot) -> None:
-        self._engine.clear(slot.sequence)
-        slot.key, slot.places, slot.moved = Key(Scope()), {}, None
-        slot.transient = slot.claimed = False
-        slot.stranded = slot.waste = 0
+    def restore_file(self, slot: Slot, saved: Snapshot, scope: Scope, reply_start: int) -> bool:
+        """As `restore`, for a client that has asked for this slot."""
+        if restored := bool(self.restore(slot, saved)):
+            self._clock += 1
+            slot.restored(scope, reply_start, self._clock)
+            self.checkpointer.enforce()
+        return restored
 
-    def compact_if_due(self, slot: Slot, job: Job, prompt_rows: int) -> None:
-        """Move the only running sequence to the lowest cells, once the dead ones have cost as much as moving does."""
-        if slot.stranded < MIN_DEAD_CELLS or not self._clears_idle or slot.sequence.tile_at(slot.length):
-            return
-        slot.waste += slot.stranded * (1 + prompt_rows // ROWS_PER_PASS)
-        if slot.waste < PASSES_PER_COPY * sum(each.length for each in self.slots):
-            return
-        slot.stranded = slot.waste = 0
-        if not self._cache.may_fit_in_ram(slot.length) or any(other.claimed for other in self.idle):
-            return
-        for other in self.idle:
-            if self._loss(other) and not self._keep(other):
-                # Its cells stay, and if they are shared there may be no room for a copy beside them.
-                return
-            self._move_out(other)
-        sequence, tokens = slot.sequence, list(slot.sequence.tokens)
-        if saved := self.save(slot):
-            job.add_counts(sequence.counts)
-            # If this fails, the tokens are evaluated again.
-            if_copied(slot, lambda: self._engine.restore(sequence, saved))
-            self._engine.begin(sequence, tokens, job.decoder, job.hints, job.scorer, job.images, job.scope.adapters)
+    def clear(self, slot: Slot, *, to_make_room: bool = False) -> None:
+        self._engine.clear(slot.sequence)
+        slot.emptied(to_make_room=to_make_room)
 
     def save(self, slot: Slot) -> Snapshot | None:
         return if_copied(slot, lambda: self._save(slot))
 
-    def offer_again(self) -> None:
-        """A write has failed, so any state may be missing from the disk."""
-        self._cache.offer_again()
-        for slot in self.slots:
-            slot.offered = False
-
-    def spare_next(self) -> bool:
-        """Copy an idle slot to RAM, so that no request waits for that. False if none is left to copy."""
-        for slot in sorted(self.idle, key=lambda slot: -slot.last_used):
-            if self._copies_idle and not slot.spared and self._loss(slot):
-                slot.spared = True
-                checkpoints = sum(checkpoint.nbytes for checkpoint in slot.sequence.checkpoints)
-                if self._cache.has_room_for_spare(slot.key, slot.length * self._budget.bytes_per_token + checkpoints):
-                    self._keep(slot)
-                    return True
-        return False
-
-    def write_next(self, *, exactly: bool) -> bool:
-        """Offer the disk the most recently used state that it lacks. False if there is none."""
-        for slot in sorted(self.idle, key=lambda slot: -slot.last_used):
-            in_ram = any(entry.key == slot.key and not entry.transient for entry in self._cache.ram.near(slot.key))
-            writable = self._caching and not (slot.offered or slot.transient or in_ram)
-            if writable and self._cache.wanted_on_disk(slot.key, exactly=exactly):
-                slot.offered = True
-                if saved := self.save(slot):
-                    self._cache.write(self._cache.entry(slot.key, saved))
-                return True
-        entry = self._cache.next_to_write(exactly=exactly) if self._caching else None
-        if entry:
-            self._cache.write(entry)
-        return entry is not None
-
-    def _choose(self, job: Job, source: Slot | None) -> Slot:
-        """The idle slot that costs least to overwrite: the source itself, if that loses nothing.
-
-        One that is claimed for another conversation stays as it is, unless no other is idle.
-        """
-        pinned = self.pinned(job)
-        open_to_it = [slot for slot in self.idle if slot is pinned or not slot.claimed or slot.key.leads_to(job.key)]
-        open_to_it = open_to_it or [min(self.idle, key=lambda slot: slot.last_used)]
-        losses = {slot: self._loss(slot, job.key) for slot in open_to_it}
-        if self._clears_idle:
-            for slot in sorted(losses, key=lambda slot: slot.last_used):
-                if losses[slot] and self._keep(slot):
-                    losses[slot] = 0
-
-        def cost(slot: Slot) -> tuple[float, bool, bool, bool]:
-            could_stay = slot.length > 0 and (slot.claimed or not self._clears_idle)
-            loss = losses[slot] / (1 + self._releases - slot.last_used)
-            return loss, slot is not source, could_stay, slot.moved is not None
-
-        chosen = pinned or min(losses, key=cost)
-        if losses[chosen] and not self._clears_idle:
-            self._keep(chosen)
-        for slot, loss in losses.items():
-            if self._clears_idle and slot.length and not (loss or slot.claimed) and slot not in (chosen, source):
-                self._move_out(slot)
-        return chosen
-
-    def _move_out(self, slot: Slot) -> None:
-        held = slot.key if slot.length else slot.moved
-        self.clear(slot)
-        slot.moved = held
-
-    def _loss(self, slot: Slot, prompt: Key | None = None) -> int:
-        """The tokens that only this idle slot holds, if they are worth a copy. `prompt` is about to be in a slot."""
-        if not slot.length or not self._caching:
-            return 0
-        common = slot.common(prompt) if prompt else 0
-        if 0 < slot.key.reply_start <= common:
-            # The conversation goes on without this reply as it was written, so nobody will ask for it.
-            return 0
-        lost = slot.length - max(
-            common, self._cache.in_ram(slot.key, lasting=bool(self._cache.disk) and not slot.transient)
-        )
-        return lost if worth_copying(lost, slot.length) else 0
-
-    def _keep(self, slot: Slot) -> bool:
+    def keep(self, slot: Slot) -> bool:
+        """Copy an idle slot into the cache. False if there is no place for it."""
         save = partial(self._save, slot)
         return bool(if_copied(slot, lambda: self._cache.keep(slot.key, save, transient=slot.transient)))
 
+    def _vacate(self, job: Job, source: Slot | None) -> Slot:
+        """Choose the job's slot, and copy out what would be lost with it."""
+        chooser = self.chooser
+        losses = chooser.candidates(job)
+        for slot in losses if chooser.clears_idle else ():
+            if losses[slot] and self.keep(slot):
+                losses[slot] = 0
+        chosen = chooser.cheapest(job, losses, source, self._clock)
+        if losses[chosen] and not chooser.clears_idle:
+            self.keep(chosen)
+        for slot, loss in losses.items():
+            if chooser.clears_idle and slot.length and not (loss or slot.claimed) and slot not in (chosen, source):
+                self.clear(slot, to_make_room=True)
+        return chosen
+
     def _save(self, slot: Slot) -> Snapshot:
         # The system would grant the memory, and then kill the process for using it.
-        if slot.length > self._budget.longest_copy:
+        if slot.length > self._longest_copy:
             raise MemoryError("it would take over half of the free memory; --cache-ram can allow that")
         return self._engine.save(slot.sequence)
 
@@ -287,7 +177,7 @@ class Pool:
             ram.remove(saved)
         elif saved in ram:
             ram.touch(saved)
-        slot = self._choose(job, None)
+        slot = self._vacate(job, None)
         self.clear(slot)
         if self.restore(slot, saved.state) is False:
             logger.warning("llama.cpp refused a cached state of %d tokens, so they are evaluated again", length)
@@ -303,4 +193,4 @@ class Pool:
         in_use = self._engine.ledger().used
         for slot in self.slots:
             if slot.job:
-                slot.stranded = max(slot.stranded, in_use - slot.length)
+                slot.waste.cells = max(slot.waste.cells, in_use - slot.length)

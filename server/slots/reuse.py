@@ -60,7 +60,7 @@ def find_leader(job: Job, slots: Iterable[Slot], found: Found) -> tuple[Slot, in
         if slot.job is None or slot.sequence.generating:
             continue
         common = min(slot.key.common(job.key), len(job.tokens) - 1)
-        length = next((mark for mark in slot.marks if 0 <= common - mark < MIN_GAIN), common)
+        length = next((mark for mark in slot.plan.marks if 0 <= common - mark < MIN_GAIN), common)
         if length > max(slot.length, best[1] if best else 0) and worth_copying(length - found.reach, length):
             best = slot, length
     return best

@@ -11,6 +11,7 @@ from server.errors import RequestError
 from server.slots import admission, report, reuse, scheduler
 from server.slots.admission import Tier
 from server.slots.ahead import AheadReader
+from server.slots.compaction import compact_if_due
 from server.slots.encodings import Encodings
 from server.slots.job import Fetch, Job
 from server.slots.pool import Pool
@@ -31,7 +32,6 @@ class Worker:
         engine: Engine,
         pool: Pool,
         cache: PromptCache,
-        caching: bool,
         on_leave: Callable[[Job], None],
         wake: Callable[[], None] = lambda: None,
     ) -> None:
@@ -47,7 +47,7 @@ class Worker:
         self._engine = engine
         self._pool = pool
         self._cache = cache
-        self._caching = caching
+        self._caching = pool.chooser.caching
         self._on_leave = on_leave
         self._turns = Turns()
         # Whether the last step lacked room. What is freed then is for those that run, and not for a newcomer.
@@ -197,7 +197,7 @@ class Worker:
                 self._relieve()
         elif len(self.running) == 1:
             job, slot = self.running[0]
-            self._pool.compact_if_due(slot, job, prompt_rows)
+            compact_if_due(self._engine, self._pool, self._cache, slot, job, prompt_rows)
 
     def _report(self, job: Job, slot: Slot, outcome: Outcome, now: float) -> None:
         listener = job.listener

@@ -11,7 +11,7 @@ from typing import Any
 
 from speculative.fit.kernels import Kernels
 from speculative.fit.machine import usable_cores
-from speculative.kernels.builds import INSTRUCTION_SETS, library_name
+from speculative.kernel_builds import INSTRUCTION_SETS, library_name
 
 log = logging.getLogger(__name__)
 

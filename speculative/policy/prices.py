@@ -88,7 +88,7 @@ class PriceCurve:
 
     @property
     def needs_plain_pass(self) -> bool:
-        """Passes with drafts cannot tell a dearer row from a slower machine. One with none can."""
+        """Passes with drafts cannot tell whether rows cost more or the whole machine is slower. One with none can."""
         return self._now >= self._plain_due
 
     def calibrate(self, seconds: Mapping[int, float]) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, TypeAdapter, ValidationError, field_validator
 
+from speculative.kernel_builds import INSTRUCTION_SETS
 from speculative.settings.options import Settings, setting
 
 # llama.cpp's limits, and what its 32-bit fields hold with room for rounding up.
@@ -86,7 +87,7 @@ class ModelSettings(Settings):
         "auto", "Read very large embedding tensors on demand", flags=("-lzm",)
     )
     repack: bool = setting(True, "Repack weights into the layout that this CPU multiplies fastest", off=("-nr",))
-    cpu_kernels: Literal["auto", "ggml", "avx2", "avx-vnni", "avx512", "avx512-vnni"] = setting(
+    cpu_kernels: Literal["auto", "ggml", *INSTRUCTION_SETS] = setting(  # type: ignore[valid-type]
         "auto", "Whose kernels compute on the CPU. auto: Forerun's where they can run. An instruction set forces it"
     )
     check_tensors: bool = setting(False, "Check the weights for invalid values while loading")

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
-from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
 PREFIX = "LLAMA_ARG_"
 # llama-server's words for a switch.
@@ -147,24 +146,30 @@ def _option(name: str, field: FieldInfo) -> Option:
     )
 
 
-class Settings(BaseSettings):
+class Settings(BaseModel):
     """The field `spec_policy` is the flag `--spec-policy` and the env var `LLAMA_ARG_SPEC_POLICY`.
 
     Any field takes text: a list is split at commas, a mapping is JSON, and a path may start with `~`.
     """
 
-    model_config = SettingsConfigDict(frozen=True, protected_namespaces=(), allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", validate_default=True, protected_namespaces=(), allow_inf_nan=False
+    )
+
+    def __init__(self, /, **values: Any) -> None:
+        """What is not given comes from the environment."""
+        found = {option.name: match[1] for option in self.options() if (match := option.find(os.environ))}
+        super().__init__(**found | values)
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        """From these values alone, for one who has read the environment already."""
+        BaseModel.__init__(settings := cls.__new__(cls), **values)
+        return settings
 
     @classmethod
     def options(cls) -> list[Option]:
         return [_option(name, field) for name, field in cls.model_fields.items()]
-
-    @classmethod
-    def settings_customise_sources(
-        cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, *_: Any, **__: Any
-    ) -> tuple[PydanticBaseSettingsSource, ...]:
-        found = {option.name: match[1] for option in cls.options() if (match := option.find(os.environ))}
-        return init_settings, InitSettingsSource(settings_cls, found)
 
     @field_validator("*", mode="before")
     @classmethod

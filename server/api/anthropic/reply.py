@@ -2,7 +2,7 @@
 
 import secrets
 
-from server.api.anthropic.errors import error_body
+from server.api.anthropic.framing import error_body
 from server.api.anthropic.history import SIGNATURE, signature_holding
 from server.api.anthropic.schema import MessagesBody
 from server.api.blocks import Block, BlockWriter, Json

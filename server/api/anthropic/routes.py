@@ -3,6 +3,7 @@
 from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
 
+from server.api.anthropic.framing import FRAMING
 from server.api.anthropic.history import check_edits
 from server.api.anthropic.reply import MessageWriter
 from server.api.anthropic.schema import MessagesBody
@@ -22,7 +23,7 @@ async def create_message(http: Request) -> Response:
     submission = await while_connected(http, service.start(translate(body, request_id(http), owner(http))))
     writer = MessageWriter(service.model_name, body, submission.prompt_tokens, service.context_limit)
     if body.stream:
-        return EventStream(submission, writer)
+        return EventStream(submission, writer, FRAMING)
     [reply] = await collect(http, submission)
     return JSONResponse(writer.whole(reply.events))
 

@@ -8,7 +8,6 @@ from server.api.editors import shapes
 from server.api.exchange import get_service, owner, read_body, refuse_in_cluster
 from server.api.inputs.fields import AdapterScale, Items, by_id
 from server.api.openapi import describe
-from server.request import digest
 
 router = APIRouter()
 
@@ -20,7 +19,7 @@ class ScalesBody(RootModel[Items[AdapterScale]]):
 @router.get("/lora-adapters", openapi_extra=describe(reply=shapes.Adapters))
 async def list_adapters(http: Request) -> Response:
     """The loaded adapters, with their scales for a request that names none."""
-    adapters = get_service(http).adapters.of(digest(owner(http)))
+    adapters = get_service(http).adapters.of(owner(http))
     return JSONResponse([{"id": at, "path": str(each.path), "scale": each.scale} for at, each in enumerate(adapters)])
 
 
@@ -29,5 +28,5 @@ async def scale_adapters(http: Request) -> Response:
     """Set those scales, for the caller's key. An adapter that is left out gets 0, and open requests keep theirs."""
     service, body = get_service(http), await read_body(http, ScalesBody)
     refuse_in_cluster(http, "set the scales for every client", "Give `lora` in each request.")
-    service.adapters.set_default(digest(owner(http)), by_id(body.root))
+    service.adapters.set_default(owner(http), by_id(body.root))
     return JSONResponse({"success": True})

@@ -8,8 +8,8 @@ from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, Field, StrictInt
 
 from server.api.editors import shapes
-from server.api.editors.passes import Truncating, evaluate, get_queue, numbers_reply, usage
-from server.api.exchange import get_served, read_body
+from server.api.editors.passes import Truncating, evaluate, get_queue, usage
+from server.api.exchange import get_served, json_reply, read_body
 from server.api.inputs.fields import Body, Items
 from server.api.openai.prompts import Mixed, PromptObject, separate
 from server.api.openapi import describe
@@ -81,7 +81,7 @@ async def embeddings(http: Request) -> Response:
         data = [{"object": "embedding", "index": at, "embedding": spelled(each)} for at, each in enumerate(vectors)]
         return {"object": "list", "model": served.model_name, "data": data, "usage": usage(passages)}
 
-    return await numbers_reply(served, reply)
+    return await json_reply(reply)
 
 
 @router.post("/embedding", include_in_schema=False)
@@ -89,8 +89,7 @@ async def embeddings(http: Request) -> Response:
 async def native_embeddings(http: Request) -> Response:
     """A list of vectors for each text: one, or with `--pooling none` one for each token, not normalised."""
     _, _, vectors = await _embed(http, takes_ids=True)
-    return await numbers_reply(
-        get_served(http),
+    return await json_reply(
         lambda: [{"index": at, "embedding": np.atleast_2d(each).tolist()} for at, each in enumerate(vectors)],
     )
 

@@ -1,11 +1,10 @@
 """What the routes that embed and those that rank have in common."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
-from fastapi import Request, Response
+from fastapi import Request
 from pydantic import Field
-from pydantic_core import to_json
 
 from server.api.exchange import get_served, owner, while_connected
 from server.api.inputs.fields import Body
@@ -54,8 +53,3 @@ async def evaluate(
 
 def usage(passages: list[Passage]) -> dict[str, int]:
     return dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, passages)))
-
-
-async def numbers_reply(served: Served, content: Callable[[], Any]) -> Response:
-    """pydantic spells floats many times as fast as `json`."""
-    return Response(await served.threads.run(lambda: to_json(content())), media_type="application/json")

@@ -6,8 +6,8 @@ from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, Field
 
 from server.api.editors import shapes
-from server.api.editors.passes import Truncating, evaluate, get_queue, numbers_reply, usage
-from server.api.exchange import get_served, read_body
+from server.api.editors.passes import Truncating, evaluate, get_queue, usage
+from server.api.exchange import get_served, json_reply, read_body
 from server.api.inputs.fields import Body, Items, RefusingBody
 from server.api.inputs.refusals import each
 from server.api.openapi import describe
@@ -65,4 +65,4 @@ async def rerank(http: Request) -> Response:
         ]
         return {"object": "list", "model": served.model_name, "results": results, "usage": usage(passages)}
 
-    return await numbers_reply(served, reply)
+    return await json_reply(reply)

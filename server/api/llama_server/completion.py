@@ -8,15 +8,24 @@ from operator import getitem
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from server.api.exchange import EventStream, collect, get_service, owner, read_body, request_id, sse, while_connected
+from server.api.exchange import (
+    EventStream,
+    collect,
+    get_service,
+    json_reply,
+    owner,
+    read_body,
+    request_id,
+    while_connected,
+)
+from server.api.framing import sse
 from server.api.inputs.fields import Items
 from server.api.inputs.refusals import EVERYWHERE, each
-from server.api.long_replies import long_reply
 from server.api.openai import shapes
 from server.api.openai.body import CompletionFields
 from server.api.openai.chunks import Json
 from server.api.openai.echoes import echoes
-from server.api.openai.errors import error_body
+from server.api.openai.framing import FRAMING
 from server.api.openai.prompts import PromptFields
 from server.api.openapi import describe
 from server.api.replies import RunningTimings, prompt_progress, timings, token_logprob
@@ -56,14 +65,14 @@ async def native_reply(http: Request, body: NativeFields, requests: list[Generat
     submission = await while_connected(http, service.start(*requests))
     ending = _Ending(service, body, await echoes(service, requests, submission))
     if body.stream:
-        return EventStream(submission, NativeWriter(submission, body, ending))
+        return EventStream(submission, NativeWriter(submission, body, ending), FRAMING)
     results = []
     for index, reply in enumerate(await collect(http, submission)):
         part = _part(index, reply.text, submission.tokens[index] if body.return_tokens else [], ())
         if reply.logprobs:
             part["completion_probabilities"] = map(token_logprob, reply.logprobs)
         results.append(ending.after(part, reply.finished, has_new_line="\n" in reply.text))
-    return await long_reply(results if len(results) > 1 else results[0])
+    return await json_reply(lambda: results if len(results) > 1 else results[0])
 
 
 def _part(index: int, text: str, tokens: list[int], logprobs: Sequence[TokenLogprob]) -> Json:
@@ -151,4 +160,4 @@ class NativeWriter:
         return ""
 
     def fail(self, error: RequestError) -> str:
-        return sse(error_body(error))
+        return FRAMING.error_event(error)

@@ -18,7 +18,7 @@ from server.cache.disk import describe as describe_fault
 from server.cache.format import CacheFileError, is_ours, owner_of, read_file, read_head, write_file
 from server.cache.origin import Origin
 from server.errors import NotServedError, RequestError
-from server.request import Scope, digest
+from server.request import Scope
 
 logger = logging.getLogger(__name__)
 router = APIRouter(tags=["slots"])
@@ -44,7 +44,7 @@ async def list_slots(http: Request, fail_on_no_slot: str = "") -> list[dict[str,
 @router.post("/slots/{slot_id}", openapi_extra=describe(SlotFileBody))
 async def act_on_slot(http: Request, slot_id: int, action: str = "") -> dict[str, Any]:
     """`action` is save, restore or erase. It waits until the slot is idle."""
-    service, who = get_service(http), digest(owner(http))
+    service, who = get_service(http), owner(http)
     if action not in ("save", "restore", "erase"):
         raise RequestError("`action` must be save, restore or erase.", param="action")
     if action == "erase":
@@ -67,7 +67,7 @@ async def act_on_slot(http: Request, slot_id: int, action: str = "") -> dict[str
 @router.delete("/cache")
 async def purge(http: Request) -> dict[str, bool]:
     """Erase all that the caller's key has stored: cached state in every tier, slot files and responses."""
-    service, who = get_service(http), digest(owner(http))
+    service, who = get_service(http), owner(http)
     refuse_in_cluster(http, "be purged")
     history_of(http).clear()
     service.forget(who)

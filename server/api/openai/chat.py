@@ -2,13 +2,22 @@
 
 from fastapi import APIRouter, Request, Response
 
-from server.api.exchange import EventStream, collect, get_service, owner, read_body, request_id, while_connected
+from server.api.exchange import (
+    EventStream,
+    collect,
+    get_service,
+    json_reply,
+    owner,
+    read_body,
+    request_id,
+    while_connected,
+)
 from server.api.inputs.custom_tools import custom_input
-from server.api.long_replies import long_reply
 from server.api.openai import shapes
 from server.api.openai.chat_body import ChatBody
 from server.api.openai.chunks import ChunkWriter, Json, envelope, whole_reply
 from server.api.openai.echoes import verbose
+from server.api.openai.framing import FRAMING
 from server.api.openapi import describe
 from server.api.replies import Reply, token_logprob
 from server.events import CallArguments, CallEnd, CallStart, Event, Finished, Reasoning, Text, TokenLogprob
@@ -30,10 +39,12 @@ async def chat_completions(http: Request) -> Response:
     head = envelope(f"chatcmpl-{request.id}", kind, service)
     extra = await verbose(service, body.verbose, [request], submission)
     if body.stream:
-        return EventStream(submission, ChatWriter(head, body, submission, extra), merge=not body.return_sources)
+        return EventStream(
+            submission, ChatWriter(head, body, submission, extra), FRAMING, merge=not body.return_sources
+        )
     replies = await collect(http, submission)
     choices = [_choice(index, reply, body, request.logprobs is not None) for index, reply in enumerate(replies)]
-    return await long_reply(whole_reply(head, choices, replies, request.n) | extra)
+    return await json_reply(lambda: whole_reply(head, choices, replies, request.n) | extra)
 
 
 def _choice(index: int, reply: Reply, body: ChatBody, with_logprobs: bool) -> Json:

@@ -4,9 +4,9 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any
 
-from server.api.exchange import sse
+from server.api.framing import sse
 from server.api.openai.body import CompletionFields
-from server.api.openai.errors import error_body
+from server.api.openai.framing import FRAMING
 from server.api.replies import Reply, RunningTimings, openai_usage, prompt_progress, timings
 from server.errors import RequestError
 from server.events import Event, Finished, KeepAlive, Progress, TokenLogprob
@@ -99,4 +99,4 @@ class ChunkWriter(ABC):
         return (sse({**self._head, "choices": [], **counts}) if self._body.include_usage else "") + "data: [DONE]\n\n"
 
     def fail(self, error: RequestError) -> str:
-        return sse(error_body(error))
+        return FRAMING.error_event(error)

@@ -1,17 +1,25 @@
 """OpenAI's text completions: a raw prompt, with no template."""
 
-import asyncio
 from dataclasses import replace
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from server.api.exchange import EventStream, collect, get_service, owner, read_body, request_id, while_connected
+from server.api.exchange import (
+    EventStream,
+    collect,
+    get_service,
+    json_reply,
+    owner,
+    read_body,
+    request_id,
+    while_connected,
+)
 from server.api.inputs.refusals import unsupported
-from server.api.long_replies import long_reply
 from server.api.openai import shapes
 from server.api.openai.chunks import ChunkWriter, Json, envelope, whole_reply
 from server.api.openai.echoes import verbose
+from server.api.openai.framing import FRAMING
 from server.api.openai.prompts import PromptFields, filling
 from server.api.openai.text_logprobs import TextLogprobs
 from server.api.openapi import describe
@@ -52,15 +60,16 @@ async def completions(http: Request) -> Response:
     head = envelope(f"cmpl-{request_id(http)}", "text_completion", service)
     extra = await verbose(service, body.verbose, requests, submission)
     if body.stream:
-        return EventStream(submission, TextWriter(head, body, submission, extra, echoes, requests[0].score_prompt))
+        return EventStream(
+            submission, TextWriter(head, body, submission, extra, echoes, requests[0].score_prompt), FRAMING
+        )
     replies = await collect(http, submission)
 
     def whole() -> Json:
         choices = [_choice(index, reply, echoes[index], with_logprobs) for index, reply in enumerate(replies)]
         return whole_reply(head, choices, replies, body.choices) | extra
 
-    # The scores of long prompts are many, and other streams must not wait for them.
-    return await long_reply(await asyncio.to_thread(whole) if with_logprobs else whole())
+    return await json_reply(whole)
 
 
 def _gap(service: Service, body: CompletionBody) -> Gap:

@@ -1,5 +1,6 @@
 """OpenAI's Responses protocol."""
 
+from server.api.responses.framing import FRAMING
 from server.api.responses.routes import router
 
-__all__ = ["router"]
+__all__ = ["FRAMING", "router"]

@@ -19,6 +19,7 @@ from server.api.exchange import (
 from server.api.inputs.refusals import unsupported
 from server.api.openapi import describe
 from server.api.replies import RunningTimings
+from server.api.responses.framing import FRAMING
 from server.api.responses.history import history_of
 from server.api.responses.reply import ResponseWriter
 from server.api.responses.schema import ResponsesBody
@@ -46,7 +47,7 @@ async def create_response(http: Request) -> Response:
     writer = ResponseWriter(new_response_id(http.scope.get(AFFINITY, "")), service.model_name, body, toolbox, keep)
     if body.stream:
         writer.running = RunningTimings(submission) if body.timings_per_token else None
-        return EventStream(submission, writer)
+        return EventStream(submission, writer, FRAMING)
     [reply] = await collect(http, submission)
     return JSONResponse(writer.whole(reply.events))
 

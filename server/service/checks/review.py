@@ -7,7 +7,7 @@ from server.chat.reply.decoder import ReplyDecoder
 from server.errors import InvalidReplyError
 from server.events import CallArguments, CallEnd, CallStart, Event, Finished, KeepAlive, Progress
 from server.service.checks.checker import Checker
-from server.service.submission import Batch, Submission
+from server.service.outbox import Batch, Outbox
 
 TRIES = 3
 
@@ -30,12 +30,13 @@ class _Try:
 class Review:
     """A choice that breaks its schema is tried again if none of it has been sent. Otherwise the request fails."""
 
-    def __init__(self, checker: Checker, decoders: Sequence[ReplyDecoder], retry: Retry) -> None:
+    def __init__(self, checker: Checker, outbox: Outbox, decoders: Sequence[ReplyDecoder], retry: Retry) -> None:
+        self._outbox = outbox
         self._checker = checker
         self._retry = retry
         self._tries = [_Try(decoder) for decoder in decoders]
 
-    async def __call__(self, submission: Submission, batch: Batch) -> Batch:
+    async def __call__(self, batch: Batch) -> Batch:
         """The events that may go on."""
         passed: Batch = []
         for choice, event in batch:
@@ -46,16 +47,20 @@ class Review:
             if not attempt.spoiled and (fault := await self._fault(attempt, event)):
                 attempt.spoiled = True
                 if attempt.sent or attempt.number == TRIES:
-                    submission.fail(InvalidReplyError(fault, attempt.number))
+                    self._outbox.fail(InvalidReplyError(fault, attempt.number))
                     return passed
             if isinstance(event, Finished):
                 event = replace(event, usage=replace(event.usage, tries=attempt.number))
             if not attempt.spoiled:
                 attempt.held.append(event)
-            elif isinstance(event, Finished) and not submission.failed:
+            elif isinstance(event, Finished) and not self._outbox.failure.done():
                 self._tries[choice] = _Try(await self._retry(choice, attempt.number), attempt.number + 1)
         for choice, attempt in enumerate(self._tries):
-            if attempt.held and not attempt.spoiled and (submission.streamed or isinstance(attempt.held[-1], Finished)):
+            if (
+                attempt.held
+                and not attempt.spoiled
+                and (self._outbox.streamed or isinstance(attempt.held[-1], Finished))
+            ):
                 passed += [(choice, event) for event in attempt.held]
                 attempt.held, attempt.sent = [], True
         return passed

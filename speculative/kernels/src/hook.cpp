@@ -195,7 +195,7 @@ struct Hook final : ExtraBufferType {
 
 }  // namespace
 
-// Which kernels this CPU can run: a bit for each, in the order of INSTRUCTION_SETS in builds.py.
+// Which kernels this CPU can run: a bit for each, in the order of INSTRUCTION_SETS in kernel_builds.py.
 FORERUN_EXPORT int forerun_instruction_sets() {
     unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
     const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);

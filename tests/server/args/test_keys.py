@@ -37,7 +37,7 @@ def start(tmp_path, monkeypatch):
 def admitted(keys, *offers):
     def admits(offer):
         try:
-            keys.owner(Headers({"x-api-key": offer}))
+            keys.key_id(Headers({"x-api-key": offer}))
         except RequestError:
             return False
         return True

@@ -3,12 +3,12 @@ import re
 
 import pytest
 
-from server.bench import replay_cost
 from server.bench.replay import main
 from server.bench.traces import read_trace
 from server.bench.traces.chatml import spell
 from server.errors import CommandError
 from server.request import Message, ToolCall
+from tests.slow.timing import replay_cost
 from tests.speculative.drafters.writing import FUNCTION
 from tests.support.agents import TEMPLATE
 from tests.support.exchanges import user

@@ -75,9 +75,9 @@ def test_one_key_cannot_reuse_anothers_prompt(keyed):
 def test_a_key_file_may_come_from_any_editor(tmp_path, encoding):
     (tmp_path / "keys").write_bytes('one \r\n# comment\r\n\r\n"two"\r\n'.encode(encoding))
     keys = Keys(HttpSettings(api_key="zero", api_key_file=tmp_path / "keys"))
-    assert len({keys.owner(Headers({"x-api-key": key})) for key in ("zero", "one", "two")}) == 3
+    assert len({keys.key_id(Headers({"x-api-key": key})) for key in ("zero", "one", "two")}) == 3
     with pytest.raises(RequestError):
-        keys.owner(Headers({"x-api-key": "# comment"}))
+        keys.key_id(Headers({"x-api-key": "# comment"}))
 
 
 def test_a_key_file_with_no_key_does_not_open_the_server(tmp_path):

@@ -49,7 +49,7 @@ def test_keys_from_a_pipe_are_kept():
     os.write(writer, b"ann\n")
     os.close(writer)
     keys = Keys(HttpSettings(api_key_file=f"/dev/fd/{reader}"))
-    assert keys.owner(Headers({"x-api-key": "ann"}))
+    assert keys.key_id(Headers({"x-api-key": "ann"}))
     os.close(reader)
 
 

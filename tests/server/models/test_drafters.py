@@ -89,3 +89,11 @@ def test_a_drafter_is_chosen_by_the_weights_that_one_token_reads(shape, repos):
 
 def test_a_token_reads_the_output_matrix_and_not_the_embeddings():
     assert dense_shape(layers=2, layer_mib=40).bytes_per_token == 480 * MIB
+
+
+def test_a_head_that_cannot_be_fetched_does_not_cost_the_model(hub, repos, caplog):
+    repo, head = next((repo, file) for repo, files in repos.items() for file in files if file.startswith("mtp-"))
+    hub.failures["HEAD", head] = [403] * 9
+
+    assert drafter_of(hf_repo=repo) != head
+    assert "Going on without its MTP head" in caplog.text

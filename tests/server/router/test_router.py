@@ -80,7 +80,7 @@ def test_each_key_keeps_its_own_cache_whatever_headers_it_sends(server):
     body = chat_body(prose(300, 1), model="llama", max_tokens=1)
     with keyed_client(server, "bob") as bob:
         callers = (server.http, bob, server.http)
-        replies = [http.post(CHAT, json=body, headers={"x-forerun-owner": "same"}) for http in callers]
+        replies = [http.post(CHAT, json=body, headers={"x-forerun-key-id": "same"}) for http in callers]
     cached = [ok(reply)["timings"]["cache_n"] for reply in replies]
     assert cached[1] == 0 and cached[2] > 300
     [request_id] = replies[1].headers.get_list("x-request-id")

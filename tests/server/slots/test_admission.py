@@ -58,7 +58,7 @@ class Traffic:
         budget = choose_budget(settings, 1 << 30)
         cache = PromptCache(settings, budget, Origin({}, engine.vocabulary.size), engine.traits, lambda: None)
         self.pool = Pool(engine, cache, settings, budget)
-        self.worker = Worker(engine, self.pool, cache, True, lambda _: None)
+        self.worker = Worker(engine, self.pool, cache, lambda _: None)
         self.engine, self.dice, self.jobs, self.doomed = engine, dice, [], set()
         self.stems = [random_prompt(220, seed) for seed in range(3)]
         self.starved, self.waits, self.keys = False, 0, keys

@@ -239,7 +239,7 @@ def test_a_copy_in_a_pause_does_not_push_out_the_other_conversation(models):
         rig.ask(chats[0])
         rig.manager._cache.ram.limit = 1.5 * wait_until(lambda: rig.status()["cache"]["ram"]["bytes"], "the copy")
         rig.ask(chats[1])
-        wait_until(lambda: rig.manager._pool.slots[0].spared, "the pause")
+        wait_until(lambda: rig.manager._backups.offered_to_ram, "the pause")
         assert rig.ask(chats[0]).share_cached > 0.99
 
 

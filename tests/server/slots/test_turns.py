@@ -36,7 +36,7 @@ class Queue:
         budget = choose_budget(settings, 1 << 30)
         cache = PromptCache(settings, budget, Origin({}, engine.vocabulary.size), engine.traits, lambda: None)
         self.ended, self.engine, self.jobs = [], engine, []
-        self.worker = Worker(engine, Pool(engine, cache, settings, budget), cache, True, self.ended.append)
+        self.worker = Worker(engine, Pool(engine, cache, settings, budget), cache, self.ended.append)
 
     def ask(self, key, count=1):
         jobs = [job_of(self.engine, key, len(self.jobs) + n) for n in range(count)]

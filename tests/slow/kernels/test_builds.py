@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from speculative.kernels.builds import FLAGS, INSTRUCTION_SETS
+from speculative.kernel_builds import FLAGS, INSTRUCTION_SETS
 from speculative.kernels.loader import FOLDER
 from speculative.llama.runtime import installed_kernels
 from tests.support.llama_source import llama_source

@@ -11,7 +11,7 @@ from gguf import dequantize, quantize
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from speculative.kernels.builds import library_name
+from speculative.kernel_builds import library_name
 from speculative.kernels.loader import FOLDER
 from tests.support.operations import Operations, ggml, same_bits
 

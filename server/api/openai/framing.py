@@ -1,7 +1,8 @@
-"""Errors in the shape of OpenAI's API."""
+"""Streams and errors in the shape of OpenAI's API."""
 
 from typing import Any
 
+from server.api.framing import Framing, sse
 from server.errors import ContextOverflowError, RequestError
 
 _TYPES = {
@@ -19,3 +20,6 @@ def error_body(error: RequestError) -> dict[str, Any]:
     if isinstance(error, ContextOverflowError):
         details |= {"type": "exceed_context_size_error", "n_prompt_tokens": error.tokens, "n_ctx": error.limit}
     return {"error": details}
+
+
+FRAMING = Framing(("",), error_body, lambda error: sse(error_body(error)))

@@ -1,4 +1,4 @@
-"""What drafting itself costs: `python -m server.bench.replay_cost [--model GGUF] [--share]`."""
+"""What drafting itself costs: `python -m tests.slow.timing.replay_cost [--model GGUF] [--share]`."""
 
 import argparse
 import random
@@ -28,7 +28,7 @@ def _arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(argv: list[str]) -> int:
-    prog, description = "python -m server.bench.replay_cost", "Time lookup's index and drafts on long contexts."
+    prog, description = "python -m tests.slow.timing.replay_cost", "Time lookup's index and drafts on long contexts."
     settings, arguments = parse(ReplaySettings, argv, prog=prog, description=description, extend=_arguments)
     settings = settings.model_copy(update={"model": resolve_model(settings)})
     if arguments.share:

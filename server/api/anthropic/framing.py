@@ -1,7 +1,8 @@
-"""Errors in the shape of Anthropic's API."""
+"""Streams and errors in the shape of Anthropic's API."""
 
 from typing import Any
 
+from server.api.framing import Framing, sse
 from server.errors import ContextOverflowError, RequestError
 
 _TYPES = {
@@ -22,3 +23,6 @@ def error_body(error: RequestError) -> dict[str, Any]:
         message = f"prompt is too long: {error.tokens} tokens > {error.limit} maximum"
     kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
     return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+FRAMING = Framing(("/v1/messages",), error_body, lambda error: sse(error_body(error), "error"))

@@ -16,18 +16,19 @@ LENGTH = 20_000
 
 def passes(seconds_a_pass):
     """For a long conversation, after five short chunks were timed. A row takes half a millisecond."""
-    slot = Slot(Sequence(0, [0] * LENGTH), places=likely_places(LENGTH, [*range(701, LENGTH - 500, 613), LENGTH - 3]))
+    slot = Slot(Sequence(0, [0] * LENGTH))
     engine = SimpleNamespace(traits=Traits(1000, 32768, 32768, recurrent=True))
     checkpointer = Checkpointer(engine, [slot], CacheSettings(), 1 << 40)
     for _ in range(5):
         checkpointer.timed_chunk(100, seconds_a_pass + 0.05, 512 / (seconds_a_pass + 0.256))
-    checkpointer.begin(slot, 0)
-    assert {701, 1314, LENGTH - 3} <= set(slot.marks)
-    assert len(slot.marks) > 25
-    return sum(-(-(end - start) // 512) for start, end in zip([0, *slot.marks], [*slot.marks, LENGTH], strict=True))
+    checkpointer.begin(slot, likely_places(LENGTH, [*range(701, LENGTH - 500, 613), LENGTH - 3]), 0)
+    marks = slot.plan.marks
+    assert {701, 1314, LENGTH - 3} <= set(marks)
+    assert len(marks) > 25
+    return sum(-(-(end - start) // 512) for start, end in zip([0, *marks], [*marks, LENGTH], strict=True))
 
 
-def test_dear_stops_cost_a_pass_only_at_the_likeliest_places():
+def test_costly_stops_cost_a_pass_only_at_the_likeliest_places():
     assert passes(0.6) <= LENGTH / 512 + 5
 
 

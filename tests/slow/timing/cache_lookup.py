@@ -1,4 +1,4 @@
-"""`python -m server.bench.cache_lookup`: the time to find a prompt among many cached conversations.
+"""`python -m tests.slow.timing.cache_lookup`: the time to find a prompt among many cached conversations.
 
 They share a long system text and differ just after it, which is the index's worst case. No model is needed.
 """
