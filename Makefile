@@ -8,7 +8,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 INSTALL = @$(or $(PYTHON),$(error Forerun needs Python 3.11 or newer. Install it, or pass PYTHON=/path/to/python)) \
 	scripts/install.py $(VENV)
 PYTEST = $(BIN)/pytest $(PYTEST_ARGS)
-SUITES = test-architectures test-zod test-real test-calls test-drafters test-kernels test-templates test-harnesses test-device test-arm test-cards test-router test-cluster test-page test-image test-package test-importer test-vision test-peer test-scoring
+SUITES = test-ollama test-architectures test-zod test-real test-calls test-drafters test-kernels test-templates test-harnesses test-device test-arm test-cards test-router test-cluster test-page test-image test-package test-importer test-vision test-peer test-scoring
 
 .PHONY: help install serve test lint bench bench-kernels bench-router bench-image gpu-bundle test-gpu docs screenshot constraints soak fuzz $(SUITES)
 # The targets share one virtual environment.
@@ -37,6 +37,7 @@ lint:
 
 test-architectures: ## Test each architecture that llama.cpp has a small model of
 test-zod: ## Test that values pass unchanged under the schemas that zod writes (needs Node.js)
+test-ollama: ## Test with Ollama's clients, and beside Ollama itself (needs Node.js and micromamba)
 test-real: ## Test with the default model
 test-calls: ## Test tool calls and thinking with SmolLM3, and score them beside LLAMA_SERVER=PATH if it is given
 test-drafters: ## Compare the trained drafters' drafts with llama-server's (needs LLAMA_SERVER=PATH)
@@ -56,7 +57,7 @@ test-vision: ## Show pictures to SmolVLM, and compare with LLAMA_SERVER=path if 
 test-peer: ## Run llama.cpp's own server tests against Forerun
 test-scoring: ## Score a task with lm-evaluation-harness
 test-peer: EXTRAS = peer
-test-real: EXTRAS = agents
+test-real test-ollama: EXTRAS = agents
 test-cluster: EXTRAS = cluster
 test-page: EXTRAS = browser
 $(SUITES): test-%:

@@ -46,6 +46,7 @@ from .settings.options import unquote as unquote
 from .settings.registry import DRAFTERS as DRAFTERS
 from .settings.sampler_order import BY_LETTER as BY_LETTER
 from .settings.sampler_order import read_order as read_order
+from .settings.sampling import SamplingSettings as SamplingSettings
 from .settings.sampling_params import recommended_sampling as recommended_sampling
 from .settings.speculation import SpeculationSettings as SpeculationSettings
 from .target import Rows as Rows

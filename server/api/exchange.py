@@ -40,13 +40,15 @@ Result = TypeVar("Result")
 
 # Where a cluster's replica finds, in the ASGI scope, the key by which the request was routed.
 AFFINITY = "forerun.affinity"
+# Where a router's child finds which preset a request has named. No other server has this.
+PRESET = "forerun.preset"
 # A larger body is parsed in a thread, so that it does not stall other streams.
 _INLINE_BYTES = 64 << 10
 
 
 def get_served(http: Request) -> Served:
     """Raises a 503 while the model is loading, and once the server is stopping."""
-    served: Served = http.app.state.runtime.require()
+    served: Served = http.app.state.runtime.require(http.scope.get(PRESET, ""))
     return served
 
 
@@ -138,7 +140,8 @@ async def while_connected(http: Request, work: Future[Result] | Awaitable[Result
 
 async def json_reply(content: Callable[[], Any]) -> Response:
     """For one that may run to megabytes. Other streams get turns wherever it holds an iterator in place of a list."""
-    return Response(await asyncio.to_thread(lambda: pydantic_core.to_json(content())), media_type="application/json")
+    body = await asyncio.to_thread(lambda: pydantic_core.to_json(content(), inf_nan_mode="null"))
+    return Response(body, media_type="application/json")
 
 
 class StreamWriter(Protocol):

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from server.errors import RequestError
@@ -22,6 +22,8 @@ class Framing:
     # The end of a stream that fails, for one who knows nothing of what it has held.
     error_event: Callable[[RequestError], str]
     stream_type: str = "text/event-stream"
+    # The status that its clients expect for an error's code, where that is not ours.
+    statuses: Mapping[str | None, int] = field(default_factory=dict, hash=False)
 
 
 def json_line(data: Any) -> str:

@@ -16,9 +16,9 @@ _EVENT = {
 
 
 def describe(
-    body: type[BaseModel] | None = None, reply: type[BaseModel] | None = None, *, streams: bool = False
+    body: type[BaseModel] | None = None, reply: type[BaseModel] | None = None, *, streams: bool | str = False
 ) -> dict[str, Any]:
-    """For a route's `openapi_extra`. `streams` says that it may also answer with server-sent events."""
+    """For a route's `openapi_extra`. `streams` says that it may also answer with events, or with this type."""
     schemas: dict[str, Any] = {}
 
     def content(model: type[BaseModel]) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def describe(
 
     replies = content(reply) if reply else {}
     if streams:
-        replies["text/event-stream"] = {"schema": _EVENT}
+        replies |= {"text/event-stream": {"schema": _EVENT}} if streams is True else {streams: {}}
     operation: dict[str, Any] = {_MODELS: schemas, "responses": {"200": {"content": replies}} if replies else {}}
     if body:
         operation["requestBody"] = {"required": True, "content": content(body)}
@@ -46,7 +46,8 @@ _ERROR_SCHEMA = {
     "required": ["error"],
     "properties": {
         "error": {
-            "type": "object",
+            "description": "Under /api/, as in Ollama, only the message.",
+            "type": ["object", "string"],
             "required": ["message", "type"],
             "properties": {
                 "message": {"type": "string"},

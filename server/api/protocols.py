@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from fastapi import APIRouter
 from starlette.responses import JSONResponse
 
-from server.api import anthropic, editors, responses
+from server.api import anthropic, editors, ollama, responses
 from server.api.framing import Framing
 from server.api.llama_server import completion, info, slots, tokens
 from server.api.openai import chat, completions
@@ -16,6 +16,7 @@ from server.errors import RequestError
 _PROTOCOLS: dict[Framing, list[APIRouter]] = {
     anthropic.FRAMING: [anthropic.router],
     responses.FRAMING: [responses.router],
+    ollama.FRAMING: [ollama.router],
     openai.FRAMING: [each.router for each in (chat, completions, editors, completion, tokens, info, slots)],
 }
 API_ROUTERS = [router for routers in _PROTOCOLS.values() for router in routers]
@@ -32,7 +33,9 @@ def framing_of(path: str) -> Framing:
 
 
 def error_response(error: RequestError, path: str) -> JSONResponse:
-    return JSONResponse(framing_of(path).error_body(error), error.status, _HEADERS.get(error.status))
+    framing = framing_of(path)
+    status = framing.statuses.get(error.code, error.status)
+    return JSONResponse(framing.error_body(error), status, _HEADERS.get(status))
 
 
 def is_stream(headers: Iterable[tuple[bytes, bytes]]) -> bool:

@@ -101,9 +101,8 @@ FOREIGN_FLAGS = (
     *_rows("control vectors", "--control-vector --control-vector-scaled V"),
     *_rows("context shift", "--context-shift @CONTEXT_SHIFT"),
     *_rows(
-        "a grammar or stop string for all requests",
+        "a grammar for all requests",
         "--grammar --grammar-file --json-schema -j --json-schema-file -jf V",
-        "--reverse-prompt -r V =",
     ),
     *_rows("a context limit for each slot", "--kv-unified-per-slot V @KV_UNIFIED_PER_SLOT"),
     *_rows(

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -64,11 +65,19 @@ class ChatFormat:
         thoughts = f"thoughts start with {traits.thinking.open}" if traits.thinks else "it has no thoughts"
         logger.info("Chat template: tool calls use the %s dialect, and %s.", self.dialect_name, thoughts)
 
+    def with_defaults(self, settings: ChatSettings) -> "ChatFormat":
+        """For settings that differ only in what a request may set. The two share their caches."""
+        other = copy(self)
+        other._prompter, other._setups = copy(self._prompter), copy(self._setups)
+        other._settings = other._prompter.settings = other._setups.settings = settings
+        return other
+
     def render(self, request: GenerationRequest) -> Prompt:
         return self._render(request)[0]
 
     def prepare(self, request: GenerationRequest) -> Prepared:
         prompt, opening = self._render(request)
+        request = replace(request, stop=request.stop or tuple(filter(None, self._settings.reverse_prompt)))
         setup = self._setups.make(request, opening, str(request.scope))
         return Prepared(**vars(prompt), setup=replace(setup, scored=prompt.tokens if request.score_prompt else ()))
 

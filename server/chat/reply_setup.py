@@ -29,7 +29,7 @@ class ReplySetups:
 
     def __init__(self, vocabulary: Vocabulary, settings: ChatSettings, markers: frozenset[str]) -> None:
         self._vocabulary = vocabulary
-        self._settings = settings
+        self.settings = settings
         self._control = frozenset(filter(vocabulary.is_control, vocabulary.special_tokens.values()))
         marking = {
             token
@@ -42,7 +42,7 @@ class ReplySetups:
 
     def make(self, request: GenerationRequest, opening: Opening | None, scope: str) -> ReplySetup:
         """There is no opening for a raw prompt."""
-        hidden = frozenset() if self._settings.special else self._hidden
+        hidden = frozenset() if self.settings.special else self._hidden
         in_stops = {token for stop in request.stop for token in self._tokens_in(stop)}
         if opening and isinstance(request.input, Conversation):
             shape, constraints = self._for_chat(request, request.input, opening, scope)
@@ -55,7 +55,7 @@ class ReplySetups:
                 grammar = self.grammars.get(ReplyRules(GENERIC, {}, output_format=request.output_format), scope)
                 constraints = Constraints(grammar.start, binding=True)
         asked = request.input.reasoning_format if isinstance(request.input, Conversation) else None
-        thoughts = asked or self._settings.reasoning_format
+        thoughts = asked or self.settings.reasoning_format
         return ReplySetup(
             self._vocabulary,
             hidden,
@@ -75,7 +75,7 @@ class ReplySetups:
         tools = _callable_tools(request.input) if isinstance(request.input, Conversation) else ()
         form, grammar = request.output_format, constraints.grammar
         # Unparsed, an answer cannot be told from the calls or the thought that may stand in its text.
-        if self._settings.skip_chat_parsing and (
+        if self.settings.skip_chat_parsing and (
             tools
             or not grammar
             or (constraints.empty_thought and grammar.copy().accept_text(constraints.empty_thought))
@@ -109,7 +109,7 @@ class ReplySetups:
             must_call=must_call,
             parallel=conversation.parallel_tool_calls,
             prefill=opening.prefill,
-            stream_arguments=self._settings.stream_tool_arguments,
+            stream_arguments=self.settings.stream_tool_arguments,
         )
         constraints = Constraints(
             binding=binding,
@@ -122,7 +122,7 @@ class ReplySetups:
         )
         if constraints.reasoning_budget is not None:
             own = _OUT_OF_TIME if constraints.reasoning_budget else ""
-            given = conversation.reasoning_budget_message, self._settings.reasoning_budget_message, own
+            given = conversation.reasoning_budget_message, self.settings.reasoning_budget_message, own
             message = next(each for each in given if each is not None)
             endings = self._thought_endings(thinking, message, may_call=bool(tools))
             constraints = replace(constraints, thought_endings=endings)
@@ -136,7 +136,7 @@ class ReplySetups:
             )
             grammar = self.grammars.get(rules, scope)
             shape, constraints = replace(shape, tools=grammar.schemas), replace(constraints, grammar=grammar.start)
-        if self._settings.skip_chat_parsing:
+        if self.settings.skip_chat_parsing:
             return ReplyShape(), constraints if binding and not opening.in_thought else Constraints()
         return shape, constraints
 
@@ -153,7 +153,7 @@ class ReplySetups:
 
     def _budget(self, conversation: Conversation) -> int | None:
         given = conversation.reasoning_budget
-        budget = self._settings.reasoning_budget if given is None else given
+        budget = self.settings.reasoning_budget if given is None else given
         return None if budget < 0 else budget
 
     def _thought_endings(

@@ -1,7 +1,6 @@
 """`forerun connect`: print a coding agent's configuration for the running server. It writes no file."""
 
 import argparse
-import os
 import sys
 from dataclasses import replace
 from urllib.parse import quote
@@ -9,23 +8,12 @@ from urllib.parse import quote
 import httpx
 
 from server.args.arguments import parse
+from server.cli.address import ConnectSettings, base_url, key_of, own_url
 from server.cli.harnesses import HARNESSES, KEY_VARIABLE, PI_PROTOCOLS, Endpoint
 from server.errors import CommandError, UsageError
-from server.settings.http import HttpSettings
-from speculative.internal import Settings, setting
 
 # Each harness's own instructions and tools, in tokens, as measured with SmolLM2's vocabulary and rounded.
 _FIXED_PROMPTS = {"pi": 1500, "opencode": 7500, "codex": 9500, "claude-code": 12500, "aider": 700}
-_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-
-
-class ConnectSettings(Settings):
-    """Where the server is. These are the server's own flags and variables, so one environment serves both."""
-
-    host: str = setting(HttpSettings.model_fields["host"].default, "The server's host.")
-    port: int = setting(HttpSettings.model_fields["port"].default, "The server's port.", ge=0, le=65535)
-    api_prefix: str = setting("", "The path below which the server's routes lie.")
-    api_key: tuple[str, ...] = setting((), "A key to ask with. It is never printed.", env="LLAMA_API_KEY", secret=True)
 
 
 def _extend(parser: argparse.ArgumentParser) -> None:
@@ -40,8 +28,8 @@ def main(argv: list[str]) -> int:
     settings, arguments = parse(ConnectSettings, argv, prog="forerun connect", description=description, extend=_extend)
     if arguments.protocol and arguments.harness != "pi":
         raise UsageError(f"--protocol is for pi: {arguments.harness} speaks only one")
-    url = base_url(arguments.url) if arguments.url else _own_url(settings)
-    server = _ask(url, next(iter(settings.api_key), os.environ.get(KEY_VARIABLE, "").strip()), arguments.model)
+    url = base_url(arguments.url) if arguments.url else own_url(settings)
+    server = _ask(url, key_of(settings), arguments.model)
     setup = HARNESSES[arguments.harness](replace(server, protocol=arguments.protocol or "chat"))
 
     _tell(f"{setup.placing}:\n")
@@ -57,28 +45,6 @@ def main(argv: list[str]) -> int:
         )
     _tell(f"\nThen run: {setup.command}")
     return 0
-
-
-def base_url(text: str) -> str:
-    """An address as people paste it: with or without a scheme, a `/v1` or a last slash."""
-    text = text.strip().strip("\"'")
-    try:
-        url = httpx.URL(text if "://" in text else f"http://{text}")
-    except httpx.InvalidURL as error:
-        raise UsageError(f"{text} is not an address: {error}") from None
-    if url.scheme not in ("http", "https") or not url.host:
-        raise UsageError(f"{text} is not an http or https address")
-    path = url.path.rstrip("/").removesuffix("/v1")
-    return str(url.copy_with(host=_WILDCARDS.get(url.host, url.host), path=path, query=None, fragment=None))
-
-
-def _own_url(settings: ConnectSettings) -> str:
-    hosts = (host.strip().strip("[]") for host in settings.host.split(","))
-    host = next((host for host in hosts if not host.endswith(".sock")), None)
-    if host is None:
-        raise UsageError("harnesses need a TCP address, and --host names only a socket")
-    root = base_url(f"[{host}]:{settings.port}" if ":" in host else f"{host}:{settings.port}")
-    return f"{root}/{settings.api_prefix.strip(' /')}".rstrip("/")
 
 
 def _ask(url: str, key: str, name: str | None) -> Endpoint:

@@ -45,7 +45,7 @@ def dry_run(invocation: Invocation[ServerSettings]) -> None:
 def _show_models(invocation: Invocation[ServerSettings]) -> None:
     """Each with the settings in which it differs from the whole server."""
     for entry in read_catalog(invocation):
-        print(entry.name)
+        print(entry.name + (f" is left out: {entry.fault}" if entry.fault else ""))
         for option in ServerSettings.options():
             if (value := getattr(entry.settings, option.name)) != getattr(invocation.settings, option.name):
                 print(f"  {option.flags[0]:<30} {'(hidden)' if option.secret else show(value)}")

@@ -9,6 +9,9 @@ from server.errors import CommandError, UsageError
 
 COMMANDS = {
     "serve": ("server.cli.serve:main", "Run the server"),
+    "run": ("server.cli.run:main", "Chat with a model in the terminal"),
+    "ps": ("server.cli.loaded:ps_main", "Show the models that the running server has in memory"),
+    "stop": ("server.cli.loaded:stop_main", "Unload a model from the running server"),
     "pull": ("server.cli.pull:main", "Download or import a model, and print its path"),
     "list": ("server.cli.pulled:list_main", "Show the pulled models, with their sizes"),
     "rm": ("server.cli.pulled:remove_main", "Remove pulled models"),

@@ -49,7 +49,7 @@ def create_app(
     """
     app = bare_app(settings, Runtime(settings, load_engine), front)
     app.openapi = cache(lambda: description(app))  # type: ignore[method-assign]
-    for router in (*API_ROUTERS, *[web.router] * settings.webui):
+    for router in (*[web.router] * settings.webui, *API_ROUTERS):
         app.include_router(router)
     return app
 

@@ -8,10 +8,12 @@ from pathlib import Path
 from server.models.names import (
     HEADS,
     HeadRule,
+    ModelName,
     choose_head,
     choose_projector,
     is_head,
     models_among,
+    names_of,
     starts_as_head,
     stem_of,
 )
@@ -36,13 +38,23 @@ def models_in(folder: Path) -> Iterator[tuple[str, ModelFile]]:
     """Each with its name. As in llama-server, only a model in a subfolder has companions. Raises OSError."""
     for file in models_among(_files(folder), starts_as_head):
         yield stem_of(file), ModelFile(folder / file)
-    for subfolder in sorted(path for path in folder.glob("[!.]*") if path.is_dir()):
-        # Such as lost+found.
-        files = _files(subfolder) if os.access(subfolder, os.R_OK | os.X_OK) else set()
+    for subfolder, files in _subfolders(folder):
         models = models_among(files, starts_as_head)
         for file in models:
             name = subfolder.name if len(models) == 1 else f"{subfolder.name}/{stem_of(file)}"
             yield name, with_companions(subfolder, file, files, starts_as_head)
+        # LM Studio's layout. Its folders are repositories, so its models get the names that pulled ones would.
+        for inner, files in _subfolders(subfolder):
+            for file in models_among(files, starts_as_head):
+                name = names_of(file, ModelName(f"{subfolder.name}/{inner.name}"), files)[0]
+                yield name, with_companions(inner, file, files, starts_as_head)
+
+
+def _subfolders(folder: Path) -> Iterator[tuple[Path, set[str]]]:
+    """Not those that cannot be read, such as lost+found."""
+    for path in sorted(folder.glob("[!.]*")):
+        if path.is_dir() and os.access(path, os.R_OK | os.X_OK):
+            yield path, _files(path)
 
 
 def _files(folder: Path) -> set[str]:

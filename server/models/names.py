@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from urllib.parse import unquote
 
@@ -124,6 +124,17 @@ def choose(files: Collection[str], name: ModelName) -> list[str]:
         if head := choose_head(files, kind, model[0] if model else name.file or "", name.quant):
             return parts_of(head)
     return model if name.or_model else []
+
+
+def names_of(file: str, source: ModelName, files: Collection[str]) -> tuple[str, str]:
+    """The fewest words at the end of the file's name that choose it; in the first name, with the UD before them."""
+    stem = stem_of(file).upper()
+    for start in reversed([0, *(match.end() for match in re.finditer("[-.]", stem))]):
+        short = replace(source, quant=stem[start:])
+        if re.fullmatch(r"\w[\w.-]*", stem[start:], re.ASCII) and choose(files, short)[:1] == [file]:
+            full = replace(source, quant=f"UD-{short.quant}") if stem[:start].endswith("-UD-") else short
+            return str(full), str(short)
+    return (f"hf://{replace(source, file=file)}",) * 2
 
 
 def choose_head(

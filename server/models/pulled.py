@@ -1,7 +1,6 @@
 """The models that are on this machine, each under the name that `pull` finds it by."""
 
-import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +8,7 @@ from urllib.parse import unquote
 
 from server.models.errors import ModelError
 from server.models.folders import ModelFile, with_companions
-from server.models.names import MAIN, ModelName, choose, models_among, parts_of, stem_of
+from server.models.names import MAIN, ModelName, models_among, names_of, parts_of
 from server.models.store import Store, files_in
 
 
@@ -45,7 +44,7 @@ def pulled_models(store: Store) -> list[Pulled]:
     for source, folder in (*_snapshots(store), *_imports(store)):
         here = files_in(folder)
         for file in models_among(here):
-            name, short_name = _names_of(file, source, here)
+            name, short_name = names_of(file, source, here)
             known = models.get(name.lower()) or Pulled(name, short_name, (), folder)
             models[name.lower()] = replace(known, files=(*known.files, *(folder / part for part in parts_of(file))))
     return [model for _, model in sorted(models.items())]
@@ -110,14 +109,3 @@ def _imports(store: Store) -> Iterator[tuple[ModelName, Path]]:
     for folder in sorted(store.imports.glob("*/*/")):
         repo, _, revision = f"{folder.parent.name}/{folder.name}".partition("@")
         yield ModelName(spellings.get(repo, repo), revision=unquote(revision) or MAIN), folder
-
-
-def _names_of(file: str, source: ModelName, files: Collection[str]) -> tuple[str, str]:
-    """The fewest words at the end of the file's name that choose it; in the first name, with the UD before them."""
-    stem = stem_of(file).upper()
-    for start in reversed([0, *(match.end() for match in re.finditer("[-.]", stem))]):
-        short = replace(source, quant=stem[start:])
-        if re.fullmatch(r"\w[\w.-]*", stem[start:], re.ASCII) and choose(files, short)[:1] == [file]:
-            full = replace(source, quant=f"UD-{short.quant}") if stem[:start].endswith("-UD-") else short
-            return str(full), str(short)
-    return (f"hf://{replace(source, file=file)}",) * 2

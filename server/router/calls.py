@@ -5,19 +5,20 @@ It is h11 on a bare stream: all that is spent on a token here is taken from llam
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
 import h11
 
 from server.request import digest
 
-KEY_ID, REQUEST_ID = "x-forerun-key-id", "x-forerun-request-id"
+KEY_ID, REQUEST_ID, PRESET_ID = "x-forerun-key-id", "x-forerun-request-id", "x-forerun-preset"
 _READ_BYTES = 1 << 16
+_GLANCE_SECONDS = 3
 _OF_ONE_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade", b"expect"}
 _NOT_SENT = {
     *_OF_ONE_HOP,
-    *map(str.encode, (KEY_ID, REQUEST_ID, "host", "content-length", "authorization", "x-api-key")),
+    *map(str.encode, (KEY_ID, REQUEST_ID, PRESET_ID, "host", "content-length", "authorization", "x-api-key")),
 }
 _NOT_RETURNED = {*_OF_ONE_HOP, b"x-request-id", b"request-id"}
 
@@ -31,7 +32,7 @@ class NotTakenError(ChildGoneError):
 
 
 def affinity(name: str) -> str:
-    """What ends the id of a model's stored response."""
+    """Stands for a model's name in a header, and at the end of its stored responses' ids."""
     return digest(name)[:16]
 
 
@@ -77,9 +78,11 @@ async def call(
     body: bytes = b"",
     key_id: str = "",
     request_id: str = "",
+    preset: str = "",
 ) -> AsyncIterator[Reply]:
     """Raises ChildGoneError, also from the block. The router's own calls have no `request_id`."""
     own = {"host": "localhost", "content-length": str(len(body)), KEY_ID: key_id, REQUEST_ID: request_id}
+    own[PRESET_ID] = affinity(preset)
     sent = [(name, value) for name, value in headers if name not in _NOT_SENT]
     sent += [(name.encode(), value.encode()) for name, value in own.items()]
     connection, writer, answered = h11.Connection(h11.CLIENT), None, False
@@ -113,3 +116,10 @@ async def ask(socket: str, path: str, body: bytes = b"", key_id: str = "") -> An
             return Answer(reply.status, await reply.read())
     except ChildGoneError:
         return None
+
+
+async def glance(socket: str, path: str) -> Answer | None:
+    """For a listing of all models, which a child that hangs must not hold up."""
+    with suppress(TimeoutError):
+        return await asyncio.wait_for(ask(socket, path), _GLANCE_SECONDS)
+    return None

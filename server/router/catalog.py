@@ -5,19 +5,23 @@ import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from server.args.arguments import Invocation, S, validate
 from server.args.sources import Given, overlay
 from server.errors import UsageError
-from server.models.folders import ModelFile, models_in
-from server.models.names import heads_named, heads_usable
-from server.models.pulled import pulled_models, same_model
+from server.models.facts import facts_of
+from server.models.folders import ModelFile
+from server.models.names import PREFERRED_QUANTS, heads_named, heads_usable
+from server.models.pulled import same_model
 from server.models.resolve import reads_images
-from server.models.store import Store
 from server.request import digest
+from server.router.discovery import OLLAMA, OTHER_PROGRAMS, Found, discover
 from server.router.presets import EVERY_MODEL, PresetOnly, Section, read_presets
-from server.settings.server import ServerSettings
+from server.settings.server import PER_REQUEST, ServerSettings
 from speculative import LoadError
 
 logger = logging.getLogger(__name__)
@@ -28,7 +32,7 @@ Givens = Mapping[str, Given]
 @dataclass(frozen=True)
 class Entry:
     name: str
-    # In llama-server's words: `cache`, `models_dir` or `preset`.
+    # As in `Found`.
     source: str
     settings: ServerSettings
     preset: PresetOnly
@@ -37,6 +41,15 @@ class Entry:
     common_slots: Path | None = None
     # Its settings as a command line, where clients of llama-server's router look for the context.
     args: tuple[str, ...] = ()
+    # Why it cannot be served. It is then not listed.
+    fault: str = ""
+
+    @cached_property
+    def load_settings(self) -> dict[str, Any]:
+        """Entries in which these are equal share one loaded model."""
+        own_folders = {"cache_dir": self.settings.cache_dir, "slot_save_path": self.settings.slot_save_path}
+        values = {name: value for name, value in self.settings if name not in PER_REQUEST}
+        return values | {name: folder and folder.parent for name, folder in own_folders.items()}
 
 
 def serves_several(invocation: Invocation[ServerSettings]) -> bool:
@@ -49,20 +62,25 @@ def serves_several(invocation: Invocation[ServerSettings]) -> bool:
     return bool(several or (not one and ("models_max" in sources or not settings.models_autoload)))
 
 
+def read_sections(settings: ServerSettings) -> dict[str, Section]:
+    return read_presets(settings.models_preset) if settings.models_preset else {}
+
+
 def read_catalog(invocation: Invocation[ServerSettings]) -> list[Entry]:
-    """A flag beats a model's section, which beats `[*]`, which beats the environment. Raises UsageError."""
-    settings = invocation.settings
-    pulled = pulled_models(Store.locate(settings.model_store))
-    # For each name, its source and its file. A preset's section names the file itself.
-    found: dict[str, tuple[str, ModelFile | None]] = {each.name: ("cache", each.with_companions()) for each in pulled}
-    short_names = {each.name: each.short_name for each in pulled if each.short_name not in found}
-    found |= {name: ("models_dir", file) for name, file in _in_folder(settings.models_dir).items()}
-    sections = read_presets(settings.models_preset) if settings.models_preset else {}
-    shared = sections.pop(EVERY_MODEL, Section("")).given
-    own = _by_model(sections, found, short_names)
+    return catalog_of(invocation, discover(invocation.settings), read_sections(invocation.settings))
+
+
+def catalog_of(
+    invocation: Invocation[ServerSettings], on_disk: Mapping[str, Found], sections: Mapping[str, Section]
+) -> list[Entry]:
+    """A flag beats a model's section, then comes its store, then `[*]`, then the environment. Raises UsageError."""
+    found = _with_usable_names(on_disk)
+    short_names = {name: each.short_name for name, each in found.items() if each.short_name not in ("", *found)}
+    shared = sections.get(EVERY_MODEL, Section("")).given
+    own = _by_model({name: each for name, each in sections.items() if name != EVERY_MODEL}, found, short_names)
     for name, section in own.items():
         if {"model", "hf_repo"} & {*section.given, *(() if name in found else shared)}:
-            found[name] = "preset", None
+            found[name] = Found("preset")
         elif name not in found:
             logger.warning("%s: [%s] is left out: it is no model that is here, and has no `model`", section.where, name)
 
@@ -70,34 +88,68 @@ def read_catalog(invocation: Invocation[ServerSettings]) -> list[Entry]:
     given = {name: value for name, value in invocation.given.items() if name != "alias"}
     flags = {name: value for name, value in given.items() if value.source.startswith("-")}
     entries = []
-    for name, (source, file) in sorted(found.items()):
+    for name, each in sorted(found.items()):
         weaker, stronger = overlay(given, shared), overlay(own[name].given if name in own else {}, flags)
-        files = _files(file, _validated(ServerSettings, overlay(weaker, stronger))) if file else {}
-        if source == "cache" and name in short_names:
-            files["alias"] = Given(short_names[name], name)
-        entries.append(_entry(name, source, overlay(weaker, files, stronger)))
+        settings = _validated(ServerSettings, overlay(weaker, stronger))
+        stored = _files(each.file, settings) if each.file else dict(each.given)
+        if each.source == "cache" and name in short_names:
+            stored["alias"] = Given(short_names[name], name)
+        try:
+            entry = _entry(name, each.source, overlay(weaker, stored, stronger))
+            fault = each.fault or _fault(entry)
+        except UsageError as error:
+            if each.source != OLLAMA:
+                raise
+            entry, fault = _entry(name, each.source, overlay(weaker, stronger)), str(error)
+        if fault:
+            logger.warning("%s is left out: %s", name, fault)
+        entries.append(replace(entry, fault=fault))
+    entries = _without_shadowed(entries)
     _check_names(entries)
-    return [_hidden_if_duplicate(entry, entries) for entry in entries]
+    return [replace(entry, listed=not (entry.fault or _is_duplicate(entry, entries))) for entry in entries]
 
 
-def _in_folder(folder: Path | None) -> dict[str, ModelFile]:
-    models: dict[str, ModelFile] = {}
-    try:
-        for name, file in models_in(folder) if folder else ():
-            if (path := str(file.path)) != path.encode(errors="replace").decode():
-                logger.warning("%r is left out: its name is not UTF-8", path)
-            elif models.setdefault(name, file) != file:
-                logger.warning("%s is left out: the name %s means %s", file.path, name, models[name].path)
-    except OSError as error:
-        raise UsageError(f"--models-dir {folder} cannot be read: {error.strerror}") from None
-    return models
+def _with_usable_names(on_disk: Mapping[str, Found]) -> dict[str, Found]:
+    usable = {}
+    for name, each in on_disk.items():
+        if (path := str(each.file.path) if each.file else name) != path.encode(errors="replace").decode():
+            logger.warning("%r is left out: its name is not UTF-8", path)
+            continue
+        for rival in each.rivals:
+            logger.warning("%s is left out: the name %s means %s", rival, name, path)
+        usable[name] = each
+    return usable
+
+
+def _fault(entry: Entry) -> str:
+    """Another program's models were not chosen for this server, so they get a look beforehand."""
+    settings = entry.settings
+    if entry.source not in OTHER_PROGRAMS or not settings.model:
+        return ""
+    facts = facts_of(settings.model)
+    if (
+        facts.fault
+        or facts.has_chat_template
+        or facts.only_embeds
+        or settings.chat_template
+        or settings.chat_template_file
+    ):
+        return facts.fault
+    return "its file has no Jinja chat template. Give it `chat-template-file` in a preset"
+
+
+def _without_shadowed(entries: list[Entry]) -> list[Entry]:
+    """A name that the user has given beats the same one in another program's store."""
+    own = {alias for entry in entries if entry.source not in OTHER_PROGRAMS for alias in entry.settings.alias}
+    return [entry for entry in entries if entry.source not in OTHER_PROGRAMS or entry.name not in own]
 
 
 def _by_model(
     sections: Mapping[str, Section], names: Collection[str], short_names: Mapping[str, str]
 ) -> dict[str, Section]:
     """A heading may spell a model's name in any case, or give its short name."""
-    spellings = {short.lower(): name for name, short in short_names.items()} | {name.lower(): name for name in names}
+    spellings = {name.lower().removesuffix(":latest"): name for name in names}
+    spellings |= {short.lower(): name for name, short in short_names.items()} | {name.lower(): name for name in names}
     own: dict[str, Section] = {}
     for heading, section in sections.items():
         name = heading if heading in names else spellings.get(heading.lower(), heading)
@@ -149,6 +201,8 @@ def _args(settings: ServerSettings, given: Givens) -> tuple[str, ...]:
 
 
 def _check_names(entries: list[Entry]) -> None:
+    if len(defaults := [entry.name for entry in entries if entry.preset.default]) > 1:
+        raise UsageError(f"--models-preset: only one model can be the default, not {defaults[0]} and {defaults[1]}")
     owners: dict[str, str] = {}
     for entry in entries:
         for alias in entry.settings.alias:
@@ -156,8 +210,22 @@ def _check_names(entries: list[Entry]) -> None:
                 raise UsageError(f"--models-preset: the name {alias} would mean both {owners[alias]} and {entry.name}")
 
 
-def _hidden_if_duplicate(entry: Entry, entries: list[Entry]) -> Entry:
+def _is_duplicate(entry: Entry, entries: list[Entry]) -> bool:
     deduplicating = (other.settings for other in entries if other.preset.dedup_cache_models)
     named = (name for other in deduplicating for name in (other.hf_repo, other.spec_draft_hf_repo) if name)
-    hidden = entry.source == "cache" and any(same_model(name, entry.name) for name in named)
-    return replace(entry, listed=not hidden)
+    return entry.source == "cache" and any(same_model(name, entry.name) for name in named)
+
+
+def look_up(name: str, entries: Collection[Entry]) -> Entry | None:
+    """By its name or an alias. Failing that, in any case, with or without `:latest`, or as `pull` would take it."""
+
+    def plain(text: str) -> str:
+        return text.lower().removesuffix(":latest")
+
+    found = [entry for entry in entries if name in entry.settings.alias]
+    found = found or [entry for entry in entries if plain(name) in map(plain, entry.settings.alias)]
+    if found:
+        return found[0] if len(found) == 1 else None
+    quants = [entry for entry in entries if same_model(name, entry.name)]
+    preferred = (entry for quant in PREFERRED_QUANTS for entry in quants if entry.name.endswith(f":{quant}"))
+    return next(chain(preferred, quants), None)

@@ -9,7 +9,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from server.errors import RequestError, check_queue
@@ -24,7 +24,8 @@ logger = logging.getLogger(__name__)
 
 # For a load that a signal ends. A model that refuses to load is not tried again unasked.
 _TRIES = 3
-_SLEEP_CHECK_SECONDS = 0.25
+_SEE_THE_LOG = "The server's log has the cause."
+_LONGEST_WAIT = 3600.0
 
 
 class Loader:
@@ -80,6 +81,10 @@ class Loader:
             self._refuse(model, refusal)
         model.asleep = None
         self._dismiss(model)
+
+    def keep_alive(self, model: Model, seconds: float) -> None:
+        model.keep_alive = seconds
+        self._changed.set()
 
     async def _wait_for(self, model: Model, owner: str) -> Child:
         check_queue(len(model.waiting), model.entry.settings.max_queue, owner, model.waiting.values())
@@ -147,7 +152,7 @@ class Loader:
             except Exception:
                 logger.exception("%s could not be started", model.name)
                 self._dismiss(model)
-            message = f"The model {model.name} could not be loaded. The server's log has the cause."
+            message = f"The model {model.name} could not be loaded. {model.cause or _SEE_THE_LOG}"
             self._refuse(model, RequestError(message, status=500, code="model_failed"))
 
     async def _bring(self, model: Model) -> None:
@@ -159,9 +164,9 @@ class Loader:
                 continue
             if not self._resident:
                 self._host_bytes = host_memory()[0]
-            child = Child(model.entry, model.responses, partial(self._exited, model))
+            child = Child(model.entries, model.responses, partial(self._exited, model))
             model.child = self._resident[model] = child
-            model.exit_code = None
+            model.exit_code, model.cause = None, ""
             logger.info("Loading %s in process %d", model.name, child.pid)
             try:
                 await self._load(model, child)
@@ -181,17 +186,17 @@ class Loader:
         model.card, model.asleep, model.last_used = child.card or {}, None, time.monotonic()
         model.loads += 1
         self._open(model, child)
-        if model.entry.settings.sleep_idle_seconds > 0:
-            self._sleepers[model] = asyncio.create_task(self._sleep_when_idle(model, child))
+        self._sleepers[model] = asyncio.create_task(self._sleep_when_idle(model, child))
 
     def _in_the_way(self, model: Model, need: Need) -> list[Model]:
         """The models of which one must leave."""
         others = {other: child for other, child in self._resident.items() if other is not model}
-        if 0 < self._most <= len(others):
-            return list(others)
+        movable = [other for other in others if not other.pinned]
+        if not model.pinned and 0 < self._most <= len(movable):
+            return movable
         unplanned = self._host_bytes - sum(child.host_bytes for child in others.values())
         lacking = need.lacks(min(unplanned, host_memory()[0]))
-        return [other for other, child in others.items() if child.places & lacking]
+        return [other for other in movable if others[other].places & lacking]
 
     async def _remove_one(self, others: list[Model], newcomer: Model) -> None:
         """Returns when one has exited, or when the newcomer no longer needs that."""
@@ -213,24 +218,24 @@ class Loader:
         model.child, model.open, model.responses = None, False, child.responses
         if sleeper := self._sleepers.pop(model, None):
             sleeper.cancel()
+        if not model.wanted:
+            model.keep_alive = None
         if not child.stopping:
-            model.exit_code, model.asleep = child.exit_code, None
+            model.exit_code, model.cause, model.asleep = child.exit_code, child.cause, None
             model.failures += 1
             logger.error("The process of %s has ended with status %s", model.name, child.exit_code)
         self._changed.set()
         self._on_status(model)
 
     async def _sleep_when_idle(self, model: Model, child: Child) -> None:
-        def seconds_left() -> float:
-            since = model.last_used if model.open and not model.holders else time.monotonic()
-            return since + model.entry.settings.sleep_idle_seconds - time.monotonic()
-
         while True:
-            await asyncio.sleep(max(seconds_left(), _SLEEP_CHECK_SECONDS))
-            if seconds_left() <= 0:
+            if model.seconds_to_sleep <= 0:
                 answers = {path: answer for path in WATCHED_PATHS if (answer := await ask(child.socket, path))}
-                if seconds_left() <= 0:
+                if model.seconds_to_sleep <= 0:
                     logger.info("%s is idle, and sleeps until the next request", model.name)
                     model.asleep = answers
                     self._dismiss(model)
                     return
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(model.seconds_to_sleep, _LONGEST_WAIT)):
+                    await self._next_change()

@@ -1,6 +1,8 @@
 """One model's state in the router."""
 
 import asyncio
+import math
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +17,8 @@ WATCHED_PATHS = ("/props", "/metrics", "/status", "/slots", "/models", "/v1/mode
 
 @dataclass(eq=False)
 class Model:
-    entry: Entry
+    # The presets that share it. The first has its name, and the settings with which it loads.
+    entries: list[Entry]
     # From its start to its exit.
     child: Child | None = None
     # Whether a new request may hold it at once. One that is to make room takes none, and so becomes idle.
@@ -34,8 +37,33 @@ class Model:
     card: dict[str, Any] = field(default_factory=dict)
     # If its last child ended unasked.
     exit_code: int | None = None
+    # Why its last load failed, if its child could say.
+    cause: str = ""
+    # The seconds that a request has asked it to stay when idle, in place of `sleep_idle_seconds`, until it leaves.
+    keep_alive: float | None = None
+    # The preset that the last request named.
+    asked_as: str = ""
     loads: int = 0
     failures: int = 0
+
+    @property
+    def entry(self) -> Entry:
+        return self.entries[0]
+
+    @property
+    def pinned(self) -> bool:
+        return any(entry.preset.pin for entry in self.entries)
+
+    @property
+    def idle_seconds(self) -> float:
+        """How long it stays with no request."""
+        usual = self.entry.settings.sleep_idle_seconds
+        asked = (usual if usual > 0 else math.inf) if self.keep_alive is None else self.keep_alive
+        return math.inf if self.pinned else asked
+
+    @property
+    def seconds_to_sleep(self) -> float:
+        return self.last_used + self.idle_seconds - time.monotonic() if self.open and not self.holders else math.inf
 
     @property
     def name(self) -> str:

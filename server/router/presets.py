@@ -36,6 +36,8 @@ class PresetOnly(Settings):
 
     load_on_startup: bool = setting(False, "Load the model when the server starts.")
     stop_timeout: float | None = setting(None, "Seconds that the model gets to stop, before it is killed.", ge=0)
+    pin: bool = setting(False, "Once loaded, the model stays, and does not count toward --models-max.")
+    default: bool = setting(False, "Answer requests that name no model, or one that is not here.")
     dedup_cache_models: bool = setting(False, "Do not list the pulled models that this section names.")
 
 

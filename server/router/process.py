@@ -41,7 +41,7 @@ _BEHIND_THE_ROUTER = {
 class Child:
     """Only the event loop uses it."""
 
-    def __init__(self, entry: Entry, responses: ResponseStore | None, on_exit: Callable[[], None]) -> None:
+    def __init__(self, entries: list[Entry], responses: ResponseStore | None, on_exit: Callable[[], None]) -> None:
         """Raises OSError. `responses` are those that the model's last child left."""
         self.responses = responses
         # Its entry in its own `/v1/models`, once it has loaded.
@@ -50,8 +50,10 @@ class Child:
         self.host_bytes = 0
         self.stopping = False
         self.exit_code: int | None = None
+        # Why it could not load, in its own words.
+        self.cause = ""
         self.exited = asyncio.Event()
-        self._entry = entry
+        self._entries, self._entry = entries, entries[0]
         self._on_exit = on_exit
         self._loop = asyncio.get_running_loop()
         self._answers: asyncio.Queue[Any] = asyncio.Queue()
@@ -74,8 +76,9 @@ class Child:
         self._watchdog = asyncio.create_task(self._kill_when_silent())
 
     async def introduce(self) -> None:
-        settings = self._entry.settings.model_copy(update={**_BEHIND_THE_ROUTER, "host": self.socket})
-        await self._send((self._entry.name, settings, self._entry.common_slots))
+        changes = {**_BEHIND_THE_ROUTER, "host": self.socket}
+        presets = {entry.name: entry.settings.model_copy(update=changes) for entry in self._entries}
+        await self._send((presets, self._entry.common_slots))
 
     async def measure(self) -> Need:
         """Like `load`, it raises ChildGoneError once the process has ended."""
@@ -139,6 +142,8 @@ class Child:
     def _heard(self, message: object) -> None:
         if isinstance(message, ResponseStore):
             self.responses = message
+        elif isinstance(message, str):
+            self.cause = message
         else:
             self._answers.put_nowait(message)
 

@@ -16,6 +16,7 @@ from server.api.protocols import framing_of, is_stream
 from server.api.responses.store import affinity_of
 from server.errors import ClientGoneError, RequestError
 from server.router.calls import ChildGoneError, NotTakenError, call
+from server.router.catalog import Entry
 from server.router.model import WATCHED_PATHS, Model
 from server.router.process import SCALES_PATH, Child
 from server.router.roster import Roster
@@ -51,13 +52,17 @@ def not_loaded(model: Model) -> RequestError:
 
 
 async def relay(http: Request) -> Response:
-    roster, path = roster_of(http), http.scope["path"]
     body = await read_bytes(http, http.app.state.settings)
-    roster.check_health()
-    model = await _model_of(http, body)
+    roster_of(http).check_health()
+    return relay_to(await _entry_of(http, body), http, body)
+
+
+def relay_to(entry: Entry, http: Request, body: bytes) -> Response:
+    roster, path = roster_of(http), http.scope["path"]
+    model = roster.model_of(entry)
     watching = http.method == "GET" and path in WATCHED_PATHS
     if watching and model.running:
-        return _Relayed(http, body, model, model.running)
+        return _Relayed(http, body, entry, model, model.running)
     if watching and model.asleep and path in model.asleep:
         return _as_before_sleep(path, *model.asleep[path])
     # A monitor that polls one model must not keep pushing the others out.
@@ -67,10 +72,11 @@ async def relay(http: Request) -> Response:
             raise not_loaded(model)
         if polling:
             raise RequestError("Loading model", status=503, code="loading")
-    return _Relayed(http, body, model)
+    model.asked_as = entry.name
+    return _Relayed(http, body, entry, model)
 
 
-async def _model_of(http: Request, body: bytes) -> Model:
+async def _entry_of(http: Request, body: bytes) -> Entry:
     roster, settings, name = roster_of(http), http.app.state.settings, None
     if body.strip() and not roster.single:
         fields = (await parse(body, _AnyBody, settings)).root
@@ -78,7 +84,7 @@ async def _model_of(http: Request, body: bytes) -> Model:
     name = name or http.query_params.get("model")
     if not name and (response_id := http.scope["path"].partition("/responses/resp_")[2]):
         return roster.by_affinity(affinity_of(f"resp_{response_id}"))
-    return roster.find(name)
+    return await roster.find(name)
 
 
 def _as_before_sleep(path: str, status: int, answer: bytes) -> Response:
@@ -90,10 +96,11 @@ def _as_before_sleep(path: str, status: int, answer: bytes) -> Response:
 class _Relayed(Response):
     """With `child`, it is asked at once, and its model is not held."""
 
-    def __init__(self, http: Request, body: bytes, model: Model, child: Child | None = None) -> None:
+    def __init__(self, http: Request, body: bytes, entry: Entry, model: Model, child: Child | None = None) -> None:
         self.background = None
         self._http = http
         self._body = body
+        self._entry = entry
         self._model = model
         self._child = child
 
@@ -144,7 +151,14 @@ class _Relayed(Response):
         # The child writes the request's line in the log.
         scope["state"]["routine"] = True
         asking = call(
-            child.socket, http.method, target, scope["headers"], self._body, http.state.key_id, request_id(http)
+            child.socket,
+            http.method,
+            target,
+            scope["headers"],
+            self._body,
+            http.state.key_id,
+            request_id(http),
+            self._entry.name,
         )
         async with asking as reply:
             if (http.method, scope["path"], reply.status) == ("POST", SCALES_PATH, 200):

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import suppress
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -16,23 +15,23 @@ from server.api.framing import sse
 from server.api.llama_server.info import model_card
 from server.errors import NotServedError, RequestError
 from server.http.merged_metrics import merge
-from server.router.calls import ask
+from server.router.calls import glance
+from server.router.catalog import Entry
 from server.router.model import Model
 from server.router.relay import Named, not_loaded, relay, roster_of, switch
 from server.service.metrics import CONTENT_TYPE
 
 router = APIRouter()
 _STARTED = int(time.time())
-_METRICS_SECONDS = 3
+_OF_A_PRESET = ("id", "aliases", "tags", "display_name")
 
 
 @router.get("/models")
 @router.get("/v1/models")
 async def list_models(http: Request) -> Response:
     roster = roster_of(http)
-    if switch(http, "reload"):
-        await roster.reload()
-    cards = [_card(model) for model in roster.models.values() if model.entry.listed]
+    await (roster.reload() if switch(http, "reload") else roster.look_again())
+    cards = [_card(entry, roster.model_of(entry)) for entry in roster.entries if entry.listed]
     names = [card["id"] for card in cards] or [None]
     return JSONResponse(
         {"object": "list", "data": cards, "has_more": False, "first_id": names[0], "last_id": names[-1]}
@@ -42,36 +41,41 @@ async def list_models(http: Request) -> Response:
 @router.get("/v1/models/{name:path}")
 async def show_model(http: Request, name: str) -> Response:
     try:
-        return JSONResponse(_card(roster_of(http).find(name)))
+        entry = await roster_of(http).find(name, or_default=False)
+        return JSONResponse(_card(entry, roster_of(http).model_of(entry)))
     except RequestError as error:
         error.status = 404
         raise
 
 
-def _card(model: Model) -> dict[str, Any]:
+def _card(entry: Entry, model: Model) -> dict[str, Any]:
     """What only a load can tell, such as the context, is there after the first one."""
     failure = {} if model.exit_code is None else {"failed": True, "exit_code": model.exit_code}
-    settings = model.entry.settings
+    settings = entry.settings
+    own = model_card(settings.alias, settings.tags, _STARTED, vision=settings.mmproj is not None)
     return {
-        **model_card(settings.alias, settings.tags, _STARTED, vision=settings.mmproj is not None),
+        **own,
         **({"context_length": settings.ctx_size} if settings.ctx_size and settings.parallel <= 1 else {}),
-        **model.card,
-        "source": model.entry.source,
-        "status": {"value": model.status, "args": model.entry.args, **failure},
+        **{name: value for name, value in model.card.items() if name not in _OF_A_PRESET},
+        "source": entry.source,
+        "status": {"value": model.status, "args": entry.args, **failure},
     }
+
+
+async def _named_model(http: Request) -> Model:
+    roster = roster_of(http)
+    return roster.model_of(await roster.find((await read_body(http, Named)).model, or_default=False))
 
 
 @router.post("/models/load")
 async def load_model(http: Request) -> dict[str, bool]:
-    roster = roster_of(http)
-    roster.loader.request(roster.find((await read_body(http, Named)).model))
+    roster_of(http).loader.request(await _named_model(http))
     return {"success": True}
 
 
 @router.post("/models/unload")
 async def unload_model(http: Request) -> dict[str, bool]:
-    roster = roster_of(http)
-    model = roster.find((await read_body(http, Named)).model)
+    roster, model = roster_of(http), await _named_model(http)
     if model.status == "unloaded":
         raise not_loaded(model)
     refusal = RequestError(f"The model {model.name} was unloaded.", status=503, code="model_unloaded")
@@ -81,7 +85,7 @@ async def unload_model(http: Request) -> dict[str, bool]:
 
 @router.api_route("/models", methods=["POST", "DELETE"])
 async def change_store() -> None:
-    message = "A request cannot download or delete a model. Use `forerun pull` or `forerun rm`, then /models?reload=1."
+    message = "A request cannot download or delete a model. Use `forerun pull` or `forerun rm`."
     raise NotServedError(message)
 
 
@@ -112,17 +116,10 @@ async def metrics(http: Request) -> Response:
         return await relay(http)
 
     async def page(model: Model) -> tuple[str, bytes]:
-        own = (model.asleep or {}).get("/metrics")
-        # A child that hangs must not hide the others' figures.
-        with suppress(TimeoutError):
-            own = (
-                await asyncio.wait_for(ask(model.running.socket, "/metrics"), _METRICS_SECONDS)
-                if model.running
-                else own
-            )
+        own = await glance(model.running.socket, "/metrics") if model.running else (model.asleep or {}).get("/metrics")
         return model.name, generate_latest(_Figures(model)) + (own.body if own and own.status == 200 else b"")
 
-    pages = await asyncio.gather(*map(page, roster_of(http).models.values()))
+    pages = await asyncio.gather(*map(page, roster_of(http).models))
     return Response(merge("model", pages), media_type=CONTENT_TYPE)
 
 

@@ -48,9 +48,8 @@ class _Answered:
 class Foresight:
     """Belongs to the event loop."""
 
-    def __init__(self, preparer: Preparer, threads: PreparingThreads, slots: SlotManager, context: int) -> None:
+    def __init__(self, threads: PreparingThreads, slots: SlotManager, context: int) -> None:
         self._context = context
-        self._preparer = preparer
         self._threads = threads
         self._slots = slots
         self._answered: LRUCache[tuple[Scope, int], _Answered] = LRUCache(_REMEMBERED)
@@ -70,7 +69,12 @@ class Foresight:
         return answered.replies if answered else []
 
     def answered(
-        self, request: GenerationRequest, earlier: list[Message], prompt: Fingerprint, events: Sequence[Event]
+        self,
+        preparer: Preparer,
+        request: GenerationRequest,
+        earlier: list[Message],
+        prompt: Fingerprint,
+        events: Sequence[Event],
     ) -> None:
         messages, reply = _messages(request), as_message(events)
         # Not sooner: this parses the client's arguments, which only now are known to be within the limits.
@@ -79,7 +83,7 @@ class Foresight:
             self._habits[_client(request, calls=bool(earlier[-1].tool_calls))] = habits
         # A slot that was asked for by its id is left as the client expects to find it.
         if messages and messages[-1].role != "assistant" and request.cache_prompt and request.slot is None:
-            foreseeing = asyncio.create_task(self._foresee(request, prompt, reply))
+            foreseeing = asyncio.create_task(self._foresee(preparer, request, prompt, reply))
             self._answered[_place(request, messages)] = _Answered(_last_replies((*messages, reply)), foreseeing)
 
     def forget(self, owner: str) -> None:
@@ -87,12 +91,12 @@ class Foresight:
             self._answered.pop(place).cancel()
 
     async def _foresee(
-        self, request: GenerationRequest, prompt: Fingerprint, reply: Message
+        self, preparer: Preparer, request: GenerationRequest, prompt: Fingerprint, reply: Message
     ) -> weakref.ref[Job] | None:
         await asyncio.sleep(DELAY)
         habits = self._habits_of(request, reply)
         try:
-            job = await self._threads.run(lambda: self._job(request, prompt, reply, habits))
+            job = await self._threads.run(lambda: self._job(preparer, request, prompt, reply, habits))
         except Exception as error:
             # The longer conversation may well be over a limit. Whatever the cause, no request must fail of it.
             if not isinstance(error, RequestError):
@@ -102,11 +106,13 @@ class Foresight:
             self._slots.read_ahead(job)
         return weakref.ref(job)
 
-    def _job(self, request: GenerationRequest, prompt: Fingerprint, reply: Message, habits: Habits) -> Job:
+    def _job(
+        self, preparer: Preparer, request: GenerationRequest, prompt: Fingerprint, reply: Message, habits: Habits
+    ) -> Job:
         assert isinstance(request.input, Conversation)
         history = tuple(sent_back((*request.input.messages, reply), habits))
         one, other = (
-            self._preparer.render(replace(request, input=replace(request.input, messages=history + _next(reply, text))))
+            preparer.render(replace(request, input=replace(request.input, messages=history + _next(reply, text))))
             for text in _STAND_INS
         )
         known = common_prefix(one.tokens, other.tokens)

@@ -27,9 +27,11 @@ _AMPLE_TOKEN = 16
 class Preparer:
     """Thread-safe. Its methods raise RequestError or InputError."""
 
-    def __init__(self, engine: Engine, chat: ChatFormat, raw_text: RawText, settings: HttpSettings) -> None:
+    def __init__(
+        self, engine: Engine, chat: ChatFormat, raw_text: RawText, settings: HttpSettings, defaults: SamplingParams
+    ) -> None:
         self._vocabulary = engine.vocabulary
-        self._defaults = engine.sampling
+        self._defaults = defaults
         self._context = engine.traits.n_ctx_seq
         self._chat = chat
         self._raw_text = raw_text

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from server.errors import RequestError
@@ -24,6 +24,9 @@ class Runtime:
     def __init__(self, settings: ServerSettings, load_engine: Callable[[], Engine] | None) -> None:
         self.settings = settings
         self.service: Served | None = None
+        # Set before the start: further names for the model, each with its own defaults for requests.
+        self.presets: Mapping[str, ServerSettings] = {}
+        self._for_preset: dict[str, Served] = {}
         # One line that says why the load failed or the worker died. The app cannot recover from either.
         self.failure: str | None = None
         # Called on the event loop when the service becomes ready, and when it fails.
@@ -52,7 +55,7 @@ class Runtime:
         """Wait until the load has succeeded or failed."""
         await self._settled.wait()
 
-    def require(self) -> Served:
+    def require(self, preset: str = "") -> Served:
         """The service, or a 503 that says why there is none."""
         if self.failure is not None:
             raise RequestError("The server has failed. Its log has the cause.", status=503, code="server_failed")
@@ -60,7 +63,7 @@ class Runtime:
             raise shutting_down()
         if self.service is None:
             raise RequestError("Loading model", status=503, code="loading")
-        return self.service
+        return self._for_preset.get(preset, self.service)
 
     async def stop(self) -> None:
         """Refuse new requests, give open ones a bounded time, save the cache and free the model."""
@@ -72,6 +75,7 @@ class Runtime:
     def _load(self) -> None:
         try:
             service = self._make_service()
+            self._for_preset = {name: service.for_preset(settings) for name, settings in self.presets.items()}
         except (SpeculativeError, ModelError, RequestError, OSError) as error:
             self._tell(self._fail, str(error))
         except Exception as error:

@@ -2,7 +2,8 @@
 
 import time
 from abc import ABC, abstractmethod
-from typing import Protocol
+from copy import copy
+from typing import Protocol, Self
 
 from server.service.embedding_queue import EmbeddingQueue
 from server.service.raw_text import Pieces, RawText
@@ -24,12 +25,21 @@ class Served(ABC):
         self.model_path = model_path
         self.started = int(time.time())
         self.model_names = settings.alias or (_default_name(settings, vocabulary, model_path),)
-        self.model_name = self.model_names[0]
         # The most tokens that one request can hold, prompt and reply together.
         self.context_limit = context_limit
         self.threads = PreparingThreads(settings.max_prepare_seconds)
         self.raw_text = RawText(vocabulary, settings)
         self.embedding: EmbeddingQueue | None = None
+
+    @property
+    def model_name(self) -> str:
+        return self.model_names[0]
+
+    def for_preset(self, settings: ServerSettings) -> Self:
+        """The same model, slots and caches, under settings that differ only in what is `PER_REQUEST`."""
+        other = copy(self)
+        other.settings, other.model_names = settings, settings.alias or self.model_names
+        return other
 
     async def tokenize(self, parts: Pieces, *, add_special: bool, parse_special: bool = True) -> list[int]:
         return await self.threads.run(lambda: self.raw_text.tokenize(parts, add_special, parse_special))

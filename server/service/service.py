@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.metadata import version
+from typing import Self
 
 from server.chat.format import ChatFormat
 from server.chat.prompt.prompter import Prompt
@@ -27,6 +28,7 @@ from server.settings.server import ServerSettings
 from server.slots.job import Job
 from server.slots.manager import SlotManager
 from speculative import Embedder, Engine
+from speculative.internal import recommended_sampling
 
 
 class Service(Served):
@@ -45,10 +47,18 @@ class Service(Served):
         self.chat = ChatFormat(engine.vocabulary, settings, engine)
         self.slots = SlotManager(engine, settings, on_death)
         self.metrics = Metrics(engine, self.slots)
-        self._preparer = Preparer(engine, self.chat, self.raw_text, settings)
-        self._foresight = Foresight(self._preparer, self.threads, self.slots, self.context_limit)
+        self.sampling = engine.sampling
+        self._preparer = Preparer(engine, self.chat, self.raw_text, settings, self.sampling)
+        self._foresight = Foresight(self.threads, self.slots, self.context_limit)
         self._checker = Checker(settings.max_check_seconds)
         self._waker = LoopWaker(loop)
+
+    def for_preset(self, settings: ServerSettings) -> Self:
+        other = super().for_preset(settings)
+        other.chat = self.chat.with_defaults(settings)
+        other.sampling = settings.sampling_over(recommended_sampling(self.vocabulary.metadata))
+        other._preparer = Preparer(self.engine, other.chat, self.raw_text, settings, other.sampling)
+        return other
 
     def embed_with(self, embedder: Embedder) -> None:
         """Its passes take turns with the steps: two at once would fight for the cores."""
@@ -87,7 +97,7 @@ class Service(Served):
             await self._refuse_uncheckable(promises)
             review = Review(self._checker, outbox, decoders, partial(self._try_again, requests, outbox, jobs))
         if self.settings.read_ahead and self.settings.cache_prompt and choices == 1:
-            on_end = partial(self._foresight.answered, first, earlier, jobs[0].fingerprint())
+            on_end = partial(self._foresight.answered, self._preparer, first, earlier, jobs[0].fingerprint())
         self.slots.submit(jobs)
         return Submission(outbox, jobs, n, self.slots.cancel, review, on_end)
 

@@ -14,6 +14,10 @@ class ChatSettings(Settings):
     chat_template: str | None = setting(None, "Jinja source, or `chatml`, to use in place of the model's template.")
     chat_template_file: Path | None = setting(None, "A Jinja file to use in place of the model's template.")
     chat_template_kwargs: dict[str, Any] = setting({}, "Variables for the template, as a JSON object.")
+    system_prompt: str = setting("", "The system text of a conversation that begins with none.", flags=("-sys",))
+    reverse_prompt: tuple[str, ...] = setting(
+        (), "A stop string for requests that have none, one for each flag.", flags=("-r",), verbatim=True
+    )
     prefill_assistant: bool = setting(True, "Continue a trailing assistant message, rather than answer after it.")
     skip_chat_parsing: bool = setting(False, "Return reasoning and tool calls as the plain text that the model wrote.")
     tokenizer_cache: int = setting(2**23, "Characters of messages whose tokens are kept for later requests.", ge=0)

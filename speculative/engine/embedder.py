@@ -27,6 +27,7 @@ class Embedder:
         self.longest = parts.sizes.longest
         self.rows = parts.sizes.rows
         self.description = parts.description
+        self.facts = parts.facts
         self._parts = parts
         self._pairs = PairFormat(parts.vocabulary)
         self._lock = threading.Lock()

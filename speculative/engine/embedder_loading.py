@@ -8,6 +8,7 @@ from typing import Any
 from speculative.adapters import adapter_set
 from speculative.engine.loading import model_path, plan_load
 from speculative.engine.model_files import ModelFiles, watch
+from speculative.engine.parts import Facts
 from speculative.errors import LoadError
 from speculative.fit.embedding import PassSizes, asked_embedder_plan, pass_sizes
 from speculative.fit.plan import Plan
@@ -49,6 +50,7 @@ class EmbedderParts:
     pooling: Pooling
     sizes: PassSizes
     description: Mapping[str, Any]
+    facts: Facts
     check_weights: Callable[[], None] = lambda: None
     on_close: Callable[[], None] = lambda: None
 
@@ -123,4 +125,4 @@ def _assemble(planned: EmbedderPlan, vocabulary: Vocabulary) -> EmbedderParts:
     adapters = adapter_set(load_adapters(model, plan.settings.adapter_files))
     context = EmbeddingContext(model, context_params(plan), pooling, segments, adapters)
     description = {"pooling": pooling, "width": context.width, "cpu_kernels": model.kernels.name, **vars(sizes)}
-    return EmbedderParts(context, vocabulary, pooling, sizes, description)
+    return EmbedderParts(context, vocabulary, pooling, sizes, description, Facts.of(plan))

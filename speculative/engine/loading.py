@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -153,12 +154,7 @@ def _build(plan: Plan, assemble: Callable[[Parts], Built]) -> Built:
             check_weights=check_weights,
             on_close=vocabulary.let_go,
             description=_describe(plan, drafters, rounding),
-            facts=Facts(
-                same_bits=not rounding.varies_because,
-                own_attention=rounding.own_attention,
-                kv_bytes=sum(usage.kv for usage in plan.usage.values()),
-                spare_ram=plan.spare_ram,
-            ),
+            facts=replace(Facts.of(plan), same_bits=not rounding.varies_because, own_attention=rounding.own_attention),
             vision=Vision(plan, model, target.traits.n_ubatch) if plan.projector else None,
         )
         engine = assemble(parts)

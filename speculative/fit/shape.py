@@ -46,6 +46,9 @@ class Header:
     types: Mapping[str, str] = field(default_factory=dict)
     # Where each tensor begins, in the header of a single file.
     starts: Mapping[str, int] = field(default_factory=dict)
+    has_chat_template: bool = False
+    # Each tensor's four sizes, the innermost first.
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

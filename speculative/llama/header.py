@@ -35,11 +35,12 @@ _n_tensors = bind("gguf_get_n_tensors", c_int64, Pointer)
 _tensor_name = bind("gguf_get_tensor_name", c_char_p, Pointer, c_int64)
 _tensor_offset = bind("gguf_get_tensor_offset", c_size_t, Pointer, c_int64)
 _tensor_size = bind("gguf_get_tensor_size", c_size_t, Pointer, c_int64)
+_tensor_shape = bind("gguf_get_tensor_ne", Pointer, Pointer, c_int64)
 _tensor_type = bind("gguf_get_tensor_type", c_int, Pointer, c_int64)
 _is_quantised = bind("ggml_is_quantized", c_bool, c_int)
 
 # gguf_type, with `struct`'s letter for each kind of number.
-_STRING, _ARRAY = 8, 9
+_STRING, _ARRAY, _INT64 = 8, 9, 11
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _TOKENS = "tokenizer.ggml.tokens"
 _SPLIT_NAME = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
@@ -68,7 +69,9 @@ def read_header(path: Path) -> Header:
     first = parts[0]
     tensors = {name: size for part in parts for name, size in part.tensors.items()}
     types = {name: kind for part in parts for name, kind in part.types.items()}
-    return Header(first.metadata, tensors, first.n_vocab, sum(part.quantised_bytes for part in parts), types)
+    shapes = {name: sizes for part in parts for name, sizes in part.shapes.items()}
+    quantised = sum(part.quantised_bytes for part in parts)
+    return replace(first, tensors=tensors, quantised_bytes=quantised, types=types, starts={}, shapes=shapes)
 
 
 def read_parts(path: Path) -> dict[Path, Header]:
@@ -139,6 +142,8 @@ def _read_file(path: Path) -> Header:
             n_vocab=_array_length(gguf, keys[_TOKENS]) if has_tokens else 0,
             quantised_bytes=sum(_tensor_size(gguf, i) for i in indexes if _is_quantised(_tensor_type(gguf, i))),
             starts={names[i]: _data_offset(gguf) + _tensor_offset(gguf, i) for i in indexes},
+            shapes={names[i]: tuple(_numbers(_tensor_shape(gguf, i), _INT64, 4)) for i in indexes},
+            has_chat_template=any(key.startswith("tokenizer.chat_template") for key in keys),
         )
     finally:
         _close(gguf)

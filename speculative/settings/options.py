@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
@@ -168,12 +169,17 @@ class Settings(BaseModel):
         return settings
 
     @classmethod
+    @cache
+    def option(cls, name: str) -> Option:
+        return _option(name, cls.model_fields[name])
+
+    @classmethod
     def options(cls) -> list[Option]:
-        return [_option(name, field) for name, field in cls.model_fields.items()]
+        return list(map(cls.option, cls.model_fields))
 
     @field_validator("*", mode="before")
     @classmethod
     def _from_text(cls, value: Any, info: ValidationInfo) -> Any:
         if isinstance(value, str) and info.field_name:
-            return _option(info.field_name, cls.model_fields[info.field_name]).convert(value)
+            return cls.option(info.field_name).convert(value)
         return value

@@ -23,7 +23,7 @@ def folder_of(models, target, *names):
 @contextmanager
 def router(home, *flags, **options):
     """It sees only the models that were pulled into `home`."""
-    env = {"LLAMA_CACHE": str(home / "hub"), "XDG_CACHE_HOME": str(home / "xdg")}
+    env = {"LLAMA_CACHE": str(home / "hub"), "XDG_CACHE_HOME": str(home / "xdg"), "LLAMA_ARG_MODELS_FROM": "none"}
     with process(*SMALL, *flags, env=env, **options) as server:
         yield server
 

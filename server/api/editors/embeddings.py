@@ -66,11 +66,8 @@ def _plain(item: int | Entry | list[int | str]) -> int | str | list[int | str]:
 async def embeddings(http: Request) -> Response:
     """A vector for each text."""
     served = get_served(http)
-    if get_queue(served, ranks=False).embedder.pooling == "none":
-        raise RequestError(
-            "This model gives a vector for each token. Use /embeddings, or start it with --pooling mean or last."
-        )
-    body, passages, vectors = await _embed(http, takes_ids=False)
+    body = await read_body(http, EmbeddingBody)
+    passages, vectors = await embed(http, body)
 
     def spelled(vector: Vector) -> Any:
         return (
@@ -88,20 +85,25 @@ async def embeddings(http: Request) -> Response:
 @router.post("/embeddings", openapi_extra=describe(EmbeddingBody, shapes.NativeEmbeddings))
 async def native_embeddings(http: Request) -> Response:
     """A list of vectors for each text: one, or with `--pooling none` one for each token, not normalised."""
-    _, _, vectors = await _embed(http, takes_ids=True)
+    _, vectors = await embed(http, await read_body(http, EmbeddingBody), native=True)
     return await json_reply(
         lambda: [{"index": at, "embedding": np.atleast_2d(each).tolist()} for at, each in enumerate(vectors)],
     )
 
 
-async def _embed(http: Request, *, takes_ids: bool) -> tuple[EmbeddingBody, list[Passage], list[Vector]]:
+async def embed(http: Request, body: EmbeddingBody, *, native: bool = False) -> tuple[list[Passage], list[Vector]]:
+    """Only llama-server's `native` route takes token ids, and can give a vector for each token."""
     served = get_served(http)
     queue, settings = get_queue(served, ranks=False), served.settings
-    embedder, body = queue.embedder, await read_body(http, EmbeddingBody)
+    embedder = queue.embedder
+    if embedder.pooling == "none" and not native:
+        raise RequestError(
+            "This model gives a vector for each token. Use /embeddings, or start it with --pooling mean or last."
+        )
     if (body.dimensions or 0) > embedder.width:
         raise RequestError(f"dimensions: this model's vectors have only {embedder.width}.", param="dimensions")
     texts = body.texts()
-    if not takes_ids and any(all(isinstance(part, int) for part in text) for text in texts if text):
+    if not native and any(all(isinstance(part, int) for part in text) for text in texts if text):
         raise RequestError(_IDS_REFUSED, param="input")
     check_limit(settings, "max_messages", len(texts), "Too many texts", "input")
 
@@ -119,7 +121,7 @@ async def _embed(http: Request, *, takes_ids: bool) -> tuple[EmbeddingBody, list
     order = settings.embd_normalize if body.embd_normalize is None else body.embd_normalize
     order = -1 if embedder.pooling == "none" else order
     scaled = await served.threads.run(lambda: [_normalised(each[..., : body.dimensions], order) for each in vectors])
-    return body, passages, scaled
+    return passages, scaled
 
 
 def _normalised(vector: Vector, order: int) -> Vector:

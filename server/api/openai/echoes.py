@@ -10,7 +10,7 @@ from server.service.submission import Submission
 
 def generation_settings(service: Service, request: GenerationRequest | None = None) -> dict[str, Any]:
     """With no request, the defaults."""
-    settings = {**vars(service.engine.sampling), **(request.sampling if request else {})}
+    settings = {**vars(service.sampling), **(request.sampling if request else {})}
     banned = service.engine.vocabulary.end_tokens if settings["ignore_eos"] else ()
     biases = {**settings["logit_bias"], **dict.fromkeys(banned, -math.inf)}
     limit = request.max_tokens if request and request.max_tokens is not None else service.settings.n_predict

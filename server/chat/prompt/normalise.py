@@ -5,7 +5,7 @@ No step drops text, and none moves text towards the start: so each turn's prompt
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any
 
 from server.chat.dialects import THINK, Dialect
@@ -27,7 +27,7 @@ def normalise(
     with_tools = bool(tools) or any(turn.role == "tool" for turn in turns)
 
     rest = _late_system(rest, traits)
-    rest = _stray_results(rest, traits)
+    rest = _results_in_order(list(_stray_results(rest, traits)))
     rest = _native_calls(list(rest), traits) if traits.writes_calls else _calls_as_text(rest, traits)
     rest = _reasoning_as_text(list(rest), traits, keep_all=keep_reasoning)
     body = list(_in_turn(rest, traits))
@@ -91,6 +91,16 @@ def _calls_as_text(turns: Iterable[Turn], traits: TemplateTraits) -> Iterator[Tu
         yield turn
 
 
+def _results_in_order(turns: list[Turn]) -> Iterator[Turn]:
+    """Most templates show no ids, so only its place tells the model which call a result answers."""
+    calls: list[str] = []
+    for is_result, run in groupby(turns, key=lambda turn: turn.role == "tool"):
+        own = list(run)
+        places = {call: index for index, call in enumerate(calls)}
+        yield from sorted(own, key=lambda turn: places.get(turn.call_id, len(calls))) if is_result else own
+        calls = [call.id for call in own[-1].calls]
+
+
 def _native_calls(turns: list[Turn], traits: TemplateTraits) -> Iterator[Turn]:
     position = 0
     while position < len(turns):
@@ -103,9 +113,7 @@ def _native_calls(turns: list[Turn], traits: TemplateTraits) -> Iterator[Turn]:
 
 
 def _call_and_results(turn: Turn, results: list[Turn], traits: TemplateTraits) -> Iterator[Turn]:
-    if not traits.parallel_calls:
-        order = {call.id: index for index, call in enumerate(turn.calls)}
-        results = sorted(results, key=lambda result: order.get(result.call_id, len(order)))
+    order = {call.id: index for index, call in enumerate(turn.calls)}
     if turn.content.strip() and not traits.text_with_calls:
         # As a turn of its own, the text would teach the model to stop after it says what it is about to do.
         if results:

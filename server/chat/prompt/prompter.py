@@ -49,7 +49,7 @@ class Prompter:
     def __init__(self, vocabulary: Vocabulary, settings: ChatSettings, images: ImageReader) -> None:
         self._images = images
         self._vocabulary = vocabulary
-        self._settings = settings
+        self.settings = settings
         self.template = load_template(vocabulary, settings)
         try:
             variables = template_variables(settings, Conversation(()), Switches())
@@ -68,16 +68,17 @@ class Prompter:
     def prompt(self, conversation: Conversation, scope: str, instructions: str = "") -> tuple[Prompt, Opening]:
         """`instructions` follow the conversation's own system text."""
         guard, switches = self._guard, self.traits.switches
-        prefill = bool(conversation.prefill or self._settings.prefill_assistant)
+        prefill = bool(conversation.prefill or self.settings.prefill_assistant)
         shown, images = self._images.read(conversation.messages, scope)
         messages, begun = _split_prefill(shown, prefill=prefill)
         if not messages and not begun:
             raise RequestError("There is no message to answer.", param="messages")
         turns = [read_turn(message, guard, self._thought_guard, self.traits.thinking) for message in messages]
-        variables = template_variables(self._settings, conversation, switches)
+        variables = template_variables(self.settings, conversation, switches)
         thinking_wanted = variables["enable_thinking"]
         leading = next((index for index, turn in enumerate(turns) if turn.role != "system"), len(turns))
-        added = (guard.text(instructions), "" if thinking_wanted else switches.off_command)
+        default = "" if leading else self.settings.system_prompt
+        added = (guard.text(default), guard.text(instructions), "" if thinking_wanted else switches.off_command)
         turns[leading:leading] = [Turn("system", text) for text in added if text]
         # A message that is continued begins as the model's turn does.
         rendered, traits = self._render(

@@ -10,7 +10,7 @@ from server.api.openai.chat_body import ChatBody
 from server.errors import RequestError
 from server.request import Message, OutputFormat, Tool, ToolCall
 from server.settings.http import HttpSettings
-from tests.support.exchanges import chat_body, user
+from tests.support.exchanges import chat, chat_body, scripted_server, text_of, user
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in "fg"]
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
@@ -184,3 +184,10 @@ def test_a_wrong_field_is_named_and_never_quoted(fields, param):
         translate(**fields)
     assert (caught.value.status, caught.value.param) == (400, param)
     assert "SECRET" not in caught.value.message
+
+
+def test_the_servers_system_prompt_and_stop_strings_yield_to_a_requests_own(models):
+    with scripted_server(models, "one two three", system_prompt="Arr.", reverse_prompt=("two",)) as server:
+        assert (text_of(chat(server)), "Arr." in server.prompts[-1]) == ("one ", True)
+        own = chat(server, messages=[{"role": "system", "content": "Mine."}, user("hi")], stop="three")
+        assert (text_of(own), "Arr." in server.prompts[-1]) == ("one two ", False)

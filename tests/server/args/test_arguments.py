@@ -118,13 +118,10 @@ def test_a_switchs_env_var_has_a_no_form():
 
 def test_flags_that_change_nothing_share_one_note():
     os.environ.update(LLAMA_ARG_NO_WEBUI="1", LLAMA_ARG_CONTEXT_SHIFT="0")
-    found = invoke(
-        *["--jinja", "--prio-draft", "-1", "--cache_reuse=256", "--reverse-prompt", "", "--no-perf", "-c", "5"]
-    )
+    found = invoke(*["--jinja", "--prio-draft", "-1", "--cache_reuse=256", "--no-perf", "-c", "5"])
     assert (found.settings.ctx_size, found.settings.webui) == (5, False)
     assert found.notes == [
-        "Accepted, with no effect here: --jinja, --prio-draft, --cache-reuse, --reverse-prompt, --no-perf, "
-        "LLAMA_ARG_CONTEXT_SHIFT"
+        "Accepted, with no effect here: --jinja, --prio-draft, --cache-reuse, --no-perf, LLAMA_ARG_CONTEXT_SHIFT"
     ]
 
 

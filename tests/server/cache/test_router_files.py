@@ -42,6 +42,15 @@ def test_the_files_of_a_router_are_restored(models, tmp_path, flag):
             assert text_of(reply) == text_of(ask(server, kind, cache_prompt=False))
 
 
+def test_a_presets_cache_is_found_when_it_comes_to_share_its_model_with_another(models, tmp_path):
+    files = f"m = {models}/qwen35.gguf\nmmproj = {models}/mmproj-qwen.gguf\n"
+    (tmp_path / "models.ini").write_text(f"[new]\n{files}temp = 1\n[old/model]\n{files}")
+    flags = ("--spec-type", "none", "--cache-dir", shutil.copytree(FOLDER / "cache-dir", tmp_path / "stored"))
+    with router(tmp_path, "--models-preset", tmp_path / "models.ini", *flags) as server:
+        assert ask(server, "text")["timings"]["cache_n"] > len(WORDS)
+        assert "Loading new in" in server.log
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         write_all(Path(scratch))

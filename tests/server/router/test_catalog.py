@@ -8,8 +8,10 @@ import pytest
 from server.args.arguments import read
 from server.cli.main import main
 from server.errors import UsageError
-from server.router.catalog import read_catalog, serves_several
+from server.router import discovery
+from server.router.catalog import look_up, read_catalog, serves_several
 from server.settings.server import ServerSettings
+from tests.support.ollama_store import store_model
 
 PRESET = """version = 1
 ; For all
@@ -34,6 +36,8 @@ load-on-startup = true
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "hub"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(discovery, "_USUAL_STORES", ())
+    monkeypatch.delenv("OLLAMA_MODELS", raising=False)
     monkeypatch.chdir(tmp_path)
 
 
@@ -185,3 +189,66 @@ def test_a_dry_run_shows_each_models_own_settings(tmp_path, capsys):
     assert shown.startswith("big one") and "--ctx-size 2000" in shown
     assert main(["serve", "--models-preset", "models.ini", "--api-key-file", "missing", "--dry-run"]) == 1
     assert main(["serve", "--models-preset", "models.ini", "--ssl-cert-file", "missing", "--dry-run"]) == 1
+
+
+def test_ollamas_store_gives_each_model_its_files_and_its_modelfiles_settings(models, tmp_path):
+    layers = {"model": models / "qwen35.gguf", "projector": models / "mmproj-qwen.gguf", "system": "Arr, ü.".encode()}
+    parameters = {"temperature": 0.5, "num_ctx": 512, "stop": ["a,b", " c"], "num_gpu": 3}
+    for name in ("registry.ollama.ai/library/a/latest", "registry.ollama.ai/team/b/8b", "hf.co/c/d/Q8_0"):
+        store_model(tmp_path / "store", name, **layers, params=parameters, template=b"{{ .Prompt }}")
+    entries = presets(tmp_path, "[*]\ntemp = 2\ntop-k = 7\n[a]\ntemp = 1", "--models-from", "store")
+    settings = entries["team/b:8b"].settings
+
+    assert list(entries) == ["a:latest", "hf.co/c/d:Q8_0", "team/b:8b"]
+    assert (settings.temperature, settings.top_k, entries["a:latest"].settings.temperature) == (0.5, 7, 1)
+    assert (settings.system_prompt, settings.reverse_prompt, settings.ctx_size) == ("Arr, ü.", ("a,b", " c"), 512)
+    assert settings.mmproj.read_bytes() == layers["projector"].read_bytes()
+
+
+def test_a_model_of_ollamas_that_cannot_be_served_is_named_with_the_reason_and_costs_no_other(models, tmp_path, caplog):
+    good, store = models / "llama.gguf", tmp_path / "store"
+    bare = good.read_bytes().replace(b"tokenizer.chat_template", b"tokenizer.gone_template")
+    cases = {
+        "no Jinja chat template": {"model": bare},
+        "is not a GGUF file": {"model": b"nothing"},
+        "no GGUF file": {},
+        "MESSAGE lines": {"model": good, "messages": []},
+        "bad value": {"model": good, "params": {"temperature": "hot"}},
+        "manifest is damaged": {"model": good, "params": [1]},
+    }
+    for number, layers in enumerate([*cases.values(), {"model": good}]):
+        store_model(store, f"registry.ollama.ai/library/m/{number}", **layers)
+    escaping = store_model(store, "registry.ollama.ai/library/m/7", model=good)
+    escaping.write_text(escaping.read_text().replace("sha256:", "../"))
+    entries = catalog("--models-max", 1, "--models-from", store)
+
+    assert [name for name, entry in entries.items() if entry.listed] == ["m:6"]
+    for number, words in enumerate(cases):
+        assert words in entries[f"m:{number}"].fault and entries[f"m:{number}"].fault in caplog.text
+    assert presets(tmp_path, "[m:0]\nchat-template = chatml", "--models-from", store)["m:0"].listed
+
+
+@pytest.mark.parametrize("flag", ["--models-from", "--models-dir"])
+def test_lm_studios_layout_gives_the_names_of_its_repositories(models, tmp_path, flag):
+    (folder := tmp_path / "lm/maker/Model-GGUF").mkdir(parents=True)
+    for name in ("Model-Q8_0.gguf", "Model-Q4_K_M.gguf"):
+        shutil.copy(models / "qwen35.gguf", folder / name)
+    shutil.copy(models / "mmproj-qwen.gguf", folder / "mmproj-Model-F16.gguf")
+    entries = catalog("--models-max", 1, flag, "lm")
+
+    assert list(entries) == ["maker/Model-GGUF:Q4_K_M", "maker/Model-GGUF:Q8_0"]
+    assert look_up("maker/model-gguf", entries.values()).settings.model.name == "Model-Q4_K_M.gguf"
+    assert all(entry.settings.mmproj for entry in entries.values())
+
+
+def test_only_presets_that_differ_in_what_a_request_may_set_share_a_load(tmp_path):
+    own = ["", "temp = 0\nreasoning = off\nsystem-prompt = Hi\nn = 5\nalias = x", "c = 512", "chat-template = chatml"]
+    text = "".join(f"[{number}]\nm = m.gguf\n{keys}\n" for number, keys in enumerate(own))
+    first, *others = presets(tmp_path, text, "--cache-dir", "cache").values()
+
+    assert [other.load_settings == first.load_settings for other in others] == [True, False, False]
+
+
+def test_there_is_one_default_at_most(tmp_path):
+    with pytest.raises(UsageError, match="only one model can be the default"):
+        presets(tmp_path, "[*]\ndefault = on\n[a]\nm = a.gguf\n[b]\nm = b.gguf")

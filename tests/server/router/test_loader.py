@@ -32,7 +32,9 @@ class World:
 
     def __init__(self, monkeypatch, most, **sizes):
         self.sizes, self.children, self.loads, self.most = sizes, [], [], most
-        self.models = {name: Model(Entry(name, "preset", SETTINGS, PresetOnly())) for name in sizes}
+        self.models = {
+            name: Model([Entry(name, "preset", SETTINGS, PresetOnly(pin=name == "pinned"))]) for name in sizes
+        }
         monkeypatch.setattr(loader, "Child", lambda *arguments: StandIn(self, *arguments))
         monkeypatch.setattr(loader, "host_memory", lambda: (100, 100))
         self.loader = Loader(most, lambda _: None)
@@ -53,7 +55,8 @@ class World:
 
 
 class StandIn:
-    def __init__(self, world, entry, responses, on_exit):
+    def __init__(self, world, entries, responses, on_exit):
+        [entry], self.cause = entries, ""
         self.world, self.name, self.responses, self.on_exit = world, entry.name, responses, on_exit
         self.host_bytes, self.device_bytes = world.sizes[entry.name]
         self.places = {HOST, *["GPU"] * bool(self.device_bytes)}
@@ -192,3 +195,15 @@ def test_a_model_that_asks_for_its_whole_context_needs_room_for_all_of_it(models
     whole = ServerSettings(model=models / "llama.gguf", ctx_size=0, fit_ctx=256)
     least = memory.measure(whole.model_copy(update={"ctx_size": None}))
     assert least.host_bytes < memory.measure(whole).host_bytes == memory.planned_host_bytes(whole)
+
+
+def test_a_pinned_model_leaves_neither_for_a_place_nor_for_memory_nor_after_its_keep_alive(monkeypatch):
+    async def run():
+        world = World(monkeypatch, 1, pinned=(30, 0), a=(40, 0), b=(90, 0))
+        world.loader.keep_alive(world.models["pinned"], 0)
+        for name in ("a", "pinned", "b", "a"):
+            await world.ask(name)
+            await turns(20)
+        assert world.loads == [["a"], ["a", "pinned"], ["b", "pinned"], ["a", "pinned"]]
+
+    asyncio.run(run())

@@ -182,7 +182,7 @@ HEAVY_SCHEMAS = {
     "nested counts": {"properties": {"a": {"type": "string", "pattern": "((a{999}){999}){999}"}}},
     "nested groups": {"properties": {"a": {"type": "string", "pattern": "(" * 100000 + ")" * 100000}}},
 }
-TOO_HEAVY = {("generic", "chain from its end"), ("hermes", "long constant")}
+TOO_HEAVY = {("generic", "chain from its end")}
 HEAVY_GRAMMARS = {
     "doubling": doubling(150),
     "long sequence": "root ::= " + '"a"? ' * 100000,

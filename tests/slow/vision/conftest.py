@@ -5,8 +5,8 @@ import pytest
 
 from server.models import resolve_models
 from server.settings.server import ServerSettings
-from tests.slow.harnesses.conftest import install
 from tests.support.isolation import restart_inside
+from tests.support.node import node_modules
 
 NAME = "HuggingFaceTB/SmolVLM-256M-Instruct:Q8_0"
 
@@ -20,7 +20,9 @@ def download(fixtures):
     # An import lies in STORE/v1/OWNER/REPO.
     variables = {"FORERUN_TEST_STORE": str(next(each for each in model.parents if each.name == "v1").parent)}
     if "workspace" in fixtures:
-        variables["PATH"] = f"{install()}{os.pathsep}{os.environ['PATH']}"
+        variables["PATH"] = (
+            f"{node_modules(Path(__file__).parents[1] / 'harnesses') / '.bin'}{os.pathsep}{os.environ['PATH']}"
+        )
     return variables | {name: os.environ[name] for name in ["LLAMA_SERVER"] if os.environ.get(name)}
 
 
