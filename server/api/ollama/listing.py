@@ -10,7 +10,7 @@ from server.api.ollama import cards
 from server.api.ollama.schema import ShowBody
 from server.api.openapi import describe
 from server.chat.prompt.infill import can_infill
-from server.errors import NotServedError
+from server.errors import NotServedError, RequestError
 from server.service.served import Served
 from server.service.service import Service
 
@@ -33,9 +33,11 @@ async def version() -> dict[str, str]:
     return {"version": _VERSION}
 
 
-@about_the_server.head("/", include_in_schema=False)
-async def alive() -> Response:
-    """Ollama's command looks for a server with this, whether or not there is a page."""
+@about_the_server.api_route("/", methods=["HEAD", "GET"], include_in_schema=False)
+async def alive(http: Request) -> Response:
+    """Reached only when there is no page. Ollama's command still looks for a server with HEAD."""
+    if http.method == "GET":
+        raise RequestError("The page is turned off by --no-webui.", status=404)
     return Response()
 
 

@@ -118,6 +118,7 @@ LINES = {
     ),
 }
 PRESETS = {
+    "ollama": ("-m {llama}", "lookup", {"context": {"n_seq_max": 4}}),
     "cpu": ("-m {llama}", "lookup", {"context": {"n_seq_max": 4, "flash_attn_type": "on"}}),
     "qwen35-mtp": (
         "-m {qwen35} -c 2048",

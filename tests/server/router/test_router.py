@@ -43,7 +43,7 @@ def test_what_is_refused_loads_no_model(server, models):
     assert refusal(server.http.get("/status?model=llama"))["code"] == "model_not_loaded"
     with client_for(server.url) as stranger:
         refusal(stranger.get("/static/a/b?model=llama"), 404)
-    refusal(server.http.post("/api/chat", json=body), 404)
+    refusal(server.http.post("/no/such/route", json=body), 404)
     refusal(server.http.put(CHAT, json=body), 405)
     assert server.http.get("/").headers["content-type"].startswith("text/html")
     assert statuses(server) == before
