@@ -8,7 +8,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 INSTALL = @$(or $(PYTHON),$(error Forerun needs Python 3.11 or newer. Install it, or pass PYTHON=/path/to/python)) \
 	scripts/install.py $(VENV)
 PYTEST = $(BIN)/pytest $(PYTEST_ARGS)
-SUITES = test-ollama test-architectures test-zod test-real test-calls test-drafters test-kernels test-templates test-harnesses test-device test-arm test-cards test-router test-cluster test-page test-image test-package test-importer test-vision test-peer test-scoring
+SUITES = test-manual test-ollama test-architectures test-zod test-real test-calls test-drafters test-kernels test-templates test-harnesses test-device test-arm test-cards test-router test-cluster test-page test-image test-package test-importer test-vision test-peer test-scoring
 
 .PHONY: help install serve test lint bench bench-kernels bench-router bench-image gpu-bundle test-gpu docs screenshot constraints soak fuzz $(SUITES)
 # The targets share one virtual environment.
@@ -38,6 +38,7 @@ lint:
 test-architectures: ## Test each architecture that llama.cpp has a small model of
 test-zod: ## Test that values pass unchanged under the schemas that zod writes (needs Node.js)
 test-ollama: ## Test with Ollama's clients, and beside Ollama itself (needs Node.js and micromamba)
+test-manual: ## Run the manual's examples
 test-real: ## Test with the default model
 test-calls: ## Test tool calls and thinking with SmolLM3, and score them beside LLAMA_SERVER=PATH if it is given
 test-drafters: ## Compare the trained drafters' drafts with llama-server's (needs LLAMA_SERVER=PATH)
@@ -78,11 +79,15 @@ soak fuzz:
 	$(INSTALL) test $(EXTRAS)
 	$(PYTEST) --capture=no tests/slow/$@
 
-bench: ## Compare with llama-server; LLAMA_SERVER=path is needed, IK_SERVER=path is optional, BENCH_ARGS="..." are further flags
+PEERS = --llama-server "$(LLAMA_SERVER)" $(if $(IK_SERVER),--ik-server "$(IK_SERVER)")
+bench: ## Compare with LLAMA_SERVER=path, and IK_SERVER=path if it is given; BENCH_ARGS="..." choose other work
 	$(if $(LLAMA_SERVER),,$(error Name the binary to compare with: make bench LLAMA_SERVER=/path/to/llama-server))
 	$(INSTALL)
-	$(BIN)/forerun bench http --llama-server "$(LLAMA_SERVER)" $(if $(IK_SERVER),--ik-server "$(IK_SERVER)") \
-		--output bench-results.json --chart docs/benchmark.svg $(BENCH_ARGS)
+ifdef BENCH_ARGS
+	$(BIN)/forerun bench http $(PEERS) --output bench-results.json --chart docs/benchmark.svg $(BENCH_ARGS)
+else
+	$(BIN)/python scripts/benchmark.py $(PEERS)
+endif
 
 bench-kernels: ## Time each of our kernels beside ggml's
 	$(INSTALL) test

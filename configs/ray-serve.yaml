@@ -1,4 +1,4 @@
-# Forerun on a Ray cluster: `serve run configs/ray-serve.yaml` on the head node. docs/cluster.md has the steps.
+# Forerun on a Ray cluster: `serve run configs/ray-serve.yaml` on the head node. docs/router.md#several-machines has the steps.
 # Ray's own ports let anyone who reaches them run code. Keep the nodes on a private network, and expose only this port.
 proxy_location: HeadOnly
 http_options:

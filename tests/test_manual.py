@@ -18,7 +18,7 @@ FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 FLAG = re.compile(r"(?<![\w-])--?[A-Za-z][\w-]*")
 LLAMA_SERVERS = {name for flag in FOREIGN_FLAGS for name in flag.flags}
 # Of pip and Docker.
-OTHER_PROGRAMS = {"--find-links", "--env-file"}
+OTHER_PROGRAMS = {"--find-links", "--no-cache-dir"}
 
 
 def text_of(path):

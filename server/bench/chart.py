@@ -120,7 +120,7 @@ def draw_chart(results: Results) -> str:
 
     title = "Generated tokens a second"
     baseline = f"× is against {results.rivals[0]}" if results.rivals else ""
-    setting = " · ".join(filter(None, [results.model, results.machine, "greedy", baseline]))
+    setting = " · ".join(filter(None, [results.model, results.machine, baseline]))
     parts = [_text(_MARGIN, 34, title, "title"), _text(_MARGIN, 54, setting, "muted"), *_legend(results)]
     parts += [_text(left, _TOP - 12, _DEPTH_TITLES[depth], "strong") for depth, left in lefts.items()]
     y = _TOP

@@ -148,11 +148,13 @@ def _by_model(
     sections: Mapping[str, Section], names: Collection[str], short_names: Mapping[str, str]
 ) -> dict[str, Section]:
     """A heading may spell a model's name in any case, or give its short name."""
-    spellings = {name.lower().removesuffix(":latest"): name for name in names}
-    spellings |= {short.lower(): name for name, short in short_names.items()} | {name.lower(): name for name in names}
+    untagged = {name.lower().removesuffix(":latest"): name for name in names}
+    spellings = {short.lower(): name for name, short in short_names.items()} | {name.lower(): name for name in names}
     own: dict[str, Section] = {}
     for heading, section in sections.items():
-        name = heading if heading in names else spellings.get(heading.lower(), heading)
+        # A section with a model of its own keeps its name, and so its folders, whatever Ollama has pulled since.
+        known = spellings if {"model", "hf_repo"} & set(section.given) else untagged | spellings
+        name = heading if heading in names else known.get(heading.lower(), heading)
         if own.setdefault(name, section) is not section:
             raise UsageError(f"{section.where}: {name} already has a section, at {own[name].where}")
     return own

@@ -62,6 +62,7 @@ class Child:
         self._folder = tempfile.mkdtemp(prefix="forerun-")
         self.socket = f"{self._folder}/model.sock"
         self._channel, theirs = Pipe()
+        self._sending = threading.Lock()
         self._pulse, stdin = socket.socketpair()
         self._pulse.setblocking(False)
         with theirs, stdin:
@@ -111,9 +112,12 @@ class Child:
         self._deadline = self._loop.call_later(patience, self._process.kill)
 
     async def _send(self, message: object) -> None:
-        # If it has gone, the wait for its answer says so.
-        with suppress(OSError):
-            await asyncio.to_thread(self._channel.send, message)
+        def send() -> None:
+            # If it has gone, the wait for its answer says so.
+            with suppress(OSError), self._sending:
+                self._channel.send(message)
+
+        await asyncio.to_thread(send)
 
     async def _exchange(self, message: object) -> Any:
         await self._send(message)
@@ -137,6 +141,8 @@ class Child:
         with suppress(EOFError, OSError):
             while True:
                 self._loop.call_soon_threadsafe(self._heard, self._channel.recv())
+        with self._sending:
+            self._channel.close()
         self._loop.call_soon_threadsafe(self._ended, self._process.wait())
 
     def _heard(self, message: object) -> None:

@@ -1,5 +1,6 @@
 """From Ollama's bodies to the internal request."""
 
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
@@ -60,19 +61,30 @@ def _message(given: ChatMessage) -> Message:
 
 
 def _paired(messages: Sequence[ChatMessage]) -> Iterator[Message]:
-    """Most clients keep no ids. A result then answers the first open call to the tool that it names."""
-    numbers, waiting = count(), list[ToolCall]()
+    """Most clients keep no ids. A result then answers the first open call to the tool that it names, or to any."""
+    numbers, waiting, queues = count(), set[str](), defaultdict[str | None, deque[str]](deque)
+
+    def first_open(name: str | None) -> str:
+        queue = queues[name]
+        while queue and queue[0] not in waiting:
+            queue.popleft()
+        return queue[0] if queue else ""
+
     for given in messages:
         message = _message(given)
         if given.role == "tool":
-            fitting = [call for call in waiting if call.id == given.tool_call_id]
-            fitting = fitting or [call for call in waiting if call.name == given.tool_name] or waiting
-            answered = fitting[0].id if fitting else given.tool_call_id or ""
-            waiting = [call for call in waiting if call.id != answered]
+            own = given.tool_call_id or ""
+            answered = own if own in waiting else first_open(given.tool_name) or first_open(None) or own
+            waiting.discard(answered)
             yield replace(message, tool_call_id=answered)
             continue
-        waiting = [
+        calls = tuple(
             ToolCall(call.id or f"call{next(numbers):05}", call.function.name, arguments_text(call.function.arguments))
             for call in given.tool_calls or ()
-        ]
-        yield replace(message, tool_calls=tuple(waiting))
+        )
+        waiting = {call.id for call in calls}
+        queues.clear()
+        for call in calls:
+            queues[call.name].append(call.id)
+            queues[None].append(call.id)
+        yield replace(message, tool_calls=calls)

@@ -205,6 +205,14 @@ def test_ollamas_store_gives_each_model_its_files_and_its_modelfiles_settings(mo
     assert settings.mmproj.read_bytes() == layers["projector"].read_bytes()
 
 
+def test_a_preset_with_its_own_model_keeps_its_name_beside_ollamas(models, tmp_path):
+    store_model(tmp_path / "store", "registry.ollama.ai/library/a/latest", model=models / "llama.gguf")
+    entries = presets(tmp_path, f"[a]\nmodel = {models / 'qwen35.gguf'}", "--models-from", "store")
+
+    assert list(entries) == ["a", "a:latest"]
+    assert look_up("a", entries.values()).settings.model.name == "qwen35.gguf"
+
+
 def test_a_model_of_ollamas_that_cannot_be_served_is_named_with_the_reason_and_costs_no_other(models, tmp_path, caplog):
     good, store = models / "llama.gguf", tmp_path / "store"
     bare = good.read_bytes().replace(b"tokenizer.chat_template", b"tokenizer.gone_template")

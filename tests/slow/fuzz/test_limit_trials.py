@@ -145,6 +145,15 @@ HOSTILE = {
     "text to tokenize": ("/tokenize", repeated('{"content": "', "a", '"}')),
     "text to count": ("/v1/messages/count_tokens", repeated(SAID + '"', "a", '"}]}')),
     "wrong blocks": ("/v1/messages", repeated(SAID + "[", "1,", "1]}]}", MANY)),
+    "results with no ids": (
+        "/api/chat",
+        repeated(
+            '{"messages": [{"role": "assistant", "tool_calls": [',
+            '{"function": {}},',
+            '{"function": {}}]}' + ', {"role": "tool", "tool_name": "f"}' * 8000 + "]}",
+            100_000,
+        ),
+    ),
     "wrong items": ("/v1/responses", repeated('{"input": [{"role": "user", "content": [', "1,", "1]}]}", MANY)),
 }
 

@@ -36,6 +36,8 @@ def plain_request(path, fields):
         plain = {"query": "hi", "documents": ["a", "b"]}
     elif "infill" in path:
         plain = {"input_prefix": "a", "input_suffix": "b"}
+    elif path.startswith("/api/"):
+        plain = {"messages": [user("hi")], "prompt": "hi", "input": "hi", "options": {"num_predict": 8}}
     elif "responses" in path or "embeddings" in path:
         plain = {"input": "hi"}
     else:
@@ -87,7 +89,7 @@ def ranker(models, tmp_path_factory):
 @pytest.fixture
 def server(request, operation):
     """One whose model can serve the route."""
-    special = {"embeddings": "editor", "infill": "editor", "lora-adapters": "editor", "rerank": "ranker"}
+    special = dict.fromkeys(("embed", "embeddings", "infill", "lora-adapters"), "editor") | {"rerank": "ranker"}
     return request.getfixturevalue(special.get(operation.path.rpartition("/")[2], "writer"))
 
 

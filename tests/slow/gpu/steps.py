@@ -1,4 +1,4 @@
-"""`make test-gpu`: builds for CUDA and tests on the card, with no network. docs/gpu.md explains it.
+"""`make test-gpu`: builds for CUDA and tests on the card, with no network. docs/testing.md explains it.
 
 `python3 -m tests.slow.gpu.steps [STEP...]` needs only the standard library. A build that was cut short goes on.
 """

@@ -83,8 +83,8 @@ def test_help_and_the_version_wait_for_no_heavy_import(venv, arguments):
     assert not imported & {"llama_cpp", "fastapi", "numpy", "huggingface_hub"}
 
 
-def test_the_readmes_library_example_runs(venv, tmp_path):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    (example,) = [example for example in examples if "speculative" in example]
+def test_the_manuals_library_example_runs(venv, tmp_path):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    (example,) = [example for example in examples if "generate(engine" in example]
     env = os.environ | {"LLAMA_ARG_THREADS": "1"}
     assert len(output(venv / "bin/python", "-c", example, cwd=tmp_path, env=env).split()) > 2

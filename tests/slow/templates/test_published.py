@@ -17,7 +17,6 @@ from tests.support.chat import STRING, calling, gather, play, request, result, t
 from tests.support.chat_calls import calls_and_tools, chunkings
 from tests.support.chat_conversations import conversations, texts_in
 
-# The table in docs/tools.md.
 FAMILIES = {
     "hermes": """Qwen-Qwen2.5-7B-Instruct Qwen-Qwen3-0.6B Qwen-QwQ-32B NousResearch-Hermes-2-Pro-Llama-3-8B-tool_use
         NousResearch-Hermes-3-Llama-3.1-8B-tool_use ibm-granite-granite-4.0 ibm-granite-granite-4.1 MiMo-VL Reka-Edge
