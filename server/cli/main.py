@@ -1,6 +1,7 @@
 """The `forerun` command."""
 
 import argparse
+import io
 import os
 import sys
 
@@ -54,6 +55,9 @@ def _expected_errors() -> tuple[type[Exception], ...]:
 
 
 def main(argv: list[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Names and replies can hold any character, which an ASCII locale would make an error.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         status = _run(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()

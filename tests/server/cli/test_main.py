@@ -132,3 +132,9 @@ def test_a_reader_that_has_left_gets_no_traceback():
     with os.fdopen(writing, "w") as pipe:
         done = subprocess.run(command, cwd=ROOT, env=buffered, stdout=pipe, stderr=subprocess.PIPE)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_any_character_is_printed_in_an_ascii_locale(models, tmp_path):
+    (tmp_path / "zoë.gguf").symlink_to(models / "llama.gguf")
+    command = [sys.executable, "-m", "server.cli.main", "serve", "--models-dir", tmp_path, "--dry-run"]
+    assert "zoë".encode() in subprocess.check_output(command, cwd=ROOT, env=os.environ | {"PYTHONIOENCODING": "ascii"})
