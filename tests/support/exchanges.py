@@ -111,7 +111,7 @@ def scripted_server(models, reply="Hello there.", *, engine=None, **settings):
     script = Script(reply)
     model = scripted_engine(models / "llama.gguf", script, **(engine or {}))
     with running(model, **settings) as server:
-        server.script, server.prompts = script, model.prompts
+        server.script, server.prompts, server.target = script, model.prompts, model.target
         yield server
 
 

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import pexpect
 import pytest
@@ -47,10 +48,12 @@ def test_a_chat_in_a_terminal_has_editing_and_history_and_outlasts_ctrl_c(server
         say(f"Firsx{BACKSPACE}t", thought("Hm.") + "One\x1b[2J.")
         terminal.expect("tokens/s")
         assert "\x1b[2mThinking: H" in terminal.before and "\x1b[2J" not in terminal.before
-        say("Second", "Endless " * 400)
-        terminal.expect_exact("Endless Endless")
-        terminal.sendintr()
-        wait_for_load(server, 0)
+        # At its own pace the script could end before Ctrl-C arrives.
+        with mock.patch.object(server.target, "seconds_per_row", 0.005):
+            say("Second", "Endless " * 400)
+            terminal.expect_exact("Endless Endless")
+            terminal.sendintr()
+            wait_for_load(server, 0)
         say(UP + UP, "Three.")
         terminal.expect("tokens/s")
         assert server.prompts[-1].count("First") == 2 and 1 < server.prompts[-1].count("Endless") < 400
