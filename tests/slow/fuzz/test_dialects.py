@@ -180,6 +180,7 @@ HEAVY_SCHEMAS = {
     "long enum": {"properties": {"a": {"enum": [f"v{index}" for index in range(60000)]}}},
     "long constant": {"properties": {"a": {"const": "ab" * 200000}}},
     "nested counts": {"properties": {"a": {"type": "string", "pattern": "((a{999}){999}){999}"}}},
+    "optional items": {"properties": {"a": {"type": "string", "pattern": "a?" * 100000}}},
     "nested groups": {"properties": {"a": {"type": "string", "pattern": "(" * 100000 + ")" * 100000}}},
 }
 TOO_HEAVY = {("generic", "chain from its end")}

@@ -16,6 +16,8 @@ from speculative.internal import GrammarError, find_fault
 
 ANY_TEXT = "(?s:.*)"
 _MAX_CHARACTERS = 2**24
+# In one terminal. llguidance's time and memory grow with their square, and none of its own limits stops that.
+MAX_OPTIONAL_ITEMS = 5000
 # llguidance follows rules by recursion, on a stack that it does not guard.
 _MAX_DEPTH = 800
 _NAME = re.compile(r"/(?:[^/\\]++|\\.)*+/|\b([rR]\d+)")

@@ -6,12 +6,14 @@ spelling. What a grammar cannot look at, such as a look-ahead, is taken to hold,
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
 import regex
 
 from server.chat.syntax.grammars.characters import EVERY, Characters, Spelling, complement, one, union
+from server.chat.syntax.grammars.lark import MAX_OPTIONAL_ITEMS
 
 _MAX_GROUP_DEPTH = 20
 _ESCAPE = r"\\(?:[pP]\{[^}]*\}|[pP]\w|[ux]\{[0-9a-fA-F]{1,6}\}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|k<\w+>|.)"
@@ -54,11 +56,12 @@ class _UnknownError(Exception):
 
 @lru_cache(maxsize=256)
 def translate_pattern(search: str, spell: Spelling) -> Translation:
-    translator = _Translator(search, spell)
-    try:
-        return Translation(translator.write(translator.parse(), first=True, last=True), translator.exact)
-    except _UnknownError:
-        return Translation(f"{spell(EVERY)}*", exact=False)
+    # Each of these characters can make one item optional.
+    if sum(map(search.count, "?*{|")) <= MAX_OPTIONAL_ITEMS:
+        translator = _Translator(search, spell)
+        with suppress(_UnknownError):
+            return Translation(translator.write(translator.parse(), first=True, last=True), translator.exact)
+    return Translation(f"{spell(EVERY)}*", exact=False)
 
 
 class _Translator:
