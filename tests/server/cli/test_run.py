@@ -1,9 +1,11 @@
 """`forerun run`, `ps` and `stop`. The chat is tested in a real terminal."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
+from functools import partial
 from unittest import mock
 
 import pexpect
@@ -36,8 +38,16 @@ def run(*arguments, stdin=""):
 def test_a_chat_in_a_terminal_has_editing_and_history_and_outlasts_ctrl_c(server, tmp_path):
     environment = os.environ | {"XDG_STATE_HOME": str(tmp_path), "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
     arguments = ["-m", "server.cli.main", "run", "served", "--url", server.url, "--verbose"]
+    # A shell's background job ignores SIGINT, and would pass that on.
+    in_the_foreground = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with pexpect.spawn(
-        sys.executable, arguments, cwd=ROOT, env=environment, timeout=PATIENCE, encoding="utf-8"
+        sys.executable,
+        arguments,
+        cwd=ROOT,
+        env=environment,
+        timeout=PATIENCE,
+        encoding="utf-8",
+        preexec_fn=in_the_foreground,
     ) as terminal:
 
         def say(keys, reply):

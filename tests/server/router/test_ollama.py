@@ -118,5 +118,6 @@ def test_a_pull_and_a_removal_are_seen_with_no_reload_under_the_name_that_was_ty
         for name in ("Owner/Repo", "owner/repo:latest", "hf.co/Owner/Repo:q8_0"):
             assert ok(server.http.get(f"/v1/models/{name}"))["id"] == "owner/repo:Q8_0"
         assert client.generate("Owner/Repo", "hi", options=SHORT).done
+        child = child_of(server, "owner/repo:Q8_0")
         shutil.rmtree(folder)
-        wait_until(lambda: statuses(server) == {} and has_ended(child_of(server, "owner/repo:Q8_0")))
+        wait_until(lambda: statuses(server) == {} and has_ended(child))
