@@ -68,7 +68,8 @@ def test_a_client_gets_the_same_log_probabilities_whatever_else_goes_on(quant):
 
     with running(model=smollm2(quant), spec_type="none") as server:
         plain, _ = ask(server)
-    with running(model=smollm2(quant), threads=2) as server, ThreadPoolExecutor() as pool:
+    # The default policy goes by timings, and may send no draft beside three other requests.
+    with running(model=smollm2(quant), threads=2, spec_policy="fixed") as server, ThreadPoolExecutor() as pool:
         cold, _ = ask(server)
         others = [pool.submit(ask, server, f"Count from {n} to 99.") for n in range(3)]
         cached, timings = ask(server)
