@@ -61,9 +61,11 @@ def main() -> None:
             print("Left out: run `make test-harnesses` first, which records the agents' requests.")
         elif subprocess.call([*bench, "http", *sys.argv[1:], *flags, "--output", RESULTS / f"{name}.json"]):
             failed.append(name)
-    charted = [RESULTS / f"{name}.json" for name in CHARTED]
-    joined = subprocess.check_output([*bench, "report", *charted, "--json", "--chart", ROOT / "docs/benchmark.svg"])
-    (ROOT / "bench-results.json").write_bytes(joined)
+    # A part that has failed may have left the results of an earlier run.
+    if not set(failed) & set(CHARTED):
+        charted = [RESULTS / f"{name}.json" for name in CHARTED]
+        joined = subprocess.check_output([*bench, "report", *charted, "--json", "--chart", ROOT / "docs/benchmark.svg"])
+        (ROOT / "bench-results.json").write_bytes(joined)
     sys.exit(f"These parts failed: {', '.join(failed)}" if failed else 0)
 
 

@@ -168,7 +168,7 @@ class GenerationRequest:
     output_format: OutputFormat | None = None
     cache_prompt: bool = True
     scope: Scope = Scope()
-    # The scales of adapters, by id. Empty leaves them to the server. The service puts the result in `scope`.
+    # The scales of adapters, by id. None leaves them to the server. The service puts the result in `scope`.
     lora: Mapping[int, float] | None = None
     prediction: str = ""
     drafts: bool = True

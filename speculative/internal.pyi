@@ -4,7 +4,6 @@ from .check.checked import CheckedEngine as CheckedEngine
 from .decoder import Logits as Logits
 from .decoding.grammar import GrammarCompiler as GrammarCompiler
 from .decoding.grammar import Matcher as Matcher
-from .decoding.grammar import find_fault as find_fault
 from .decoding.grammar import tokenize_continuation as tokenize_continuation
 from .drafters.lookup import Lookup as Lookup
 from .drafters.materials import Materials as Materials

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+# Text that is appended can change how so many of the last tokens are split.
+UNSETTLED = 4
 _BLOCK = 256
 
 

@@ -50,7 +50,7 @@ def own_url(settings: ConnectSettings) -> str:
     return f"{root}/{settings.api_prefix.strip(' /')}".rstrip("/")
 
 
-def key_of(settings: ConnectSettings) -> str:
+def _key_of(settings: ConnectSettings) -> str:
     return next(iter(settings.api_key), os.environ.get(KEY_VARIABLE, "").strip())
 
 
@@ -67,13 +67,16 @@ def running_at(settings: ConnectSettings, url: str | None) -> str | None:
 
 @contextmanager
 def client_for(url: str, settings: ConnectSettings) -> Iterator[httpx.Client]:
-    headers = {b"authorization": b"Bearer " + key.encode()} if (key := key_of(settings)) else {}
+    headers = {b"authorization": b"Bearer " + key.encode()} if (key := _key_of(settings)) else {}
     timeout = httpx.Timeout(None, connect=10)
     try:
         with httpx.Client(base_url=url, headers=headers, timeout=timeout, trust_env=url.startswith("https")) as client:
             yield client
     except httpx.HTTPError as error:
-        raise CommandError(f"no server answers at {url} ({error})") from None
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            advice = "if it is self-signed, point SSL_CERT_FILE at a copy of it"
+            raise CommandError(f"the certificate of {url} is not trusted ({error}): {advice}") from None
+        raise CommandError(f"no server answers at {url} ({error}): start `forerun serve`, or give --url") from None
 
 
 def checked(reply: httpx.Response) -> httpx.Response:

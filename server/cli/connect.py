@@ -5,10 +5,8 @@ import sys
 from dataclasses import replace
 from urllib.parse import quote
 
-import httpx
-
 from server.args.arguments import parse
-from server.cli.address import ConnectSettings, base_url, key_of, own_url
+from server.cli.address import ConnectSettings, base_url, checked, client_for, own_url
 from server.cli.harnesses import HARNESSES, KEY_VARIABLE, PI_PROTOCOLS, Endpoint
 from server.errors import CommandError, UsageError
 
@@ -29,7 +27,7 @@ def main(argv: list[str]) -> int:
     if arguments.protocol and arguments.harness != "pi":
         raise UsageError(f"--protocol is for pi: {arguments.harness} speaks only one")
     url = base_url(arguments.url) if arguments.url else own_url(settings)
-    server = _ask(url, key_of(settings), arguments.model)
+    server = _ask(url, settings, arguments.model)
     setup = HARNESSES[arguments.harness](replace(server, protocol=arguments.protocol or "chat"))
 
     _tell(f"{setup.placing}:\n")
@@ -47,45 +45,27 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _ask(url: str, key: str, name: str | None) -> Endpoint:
-    try:
-        with httpx.Client(base_url=url, timeout=30, trust_env=url.startswith("https")) as client:
-            reply = client.get("/v1/models")
-            needs_key = reply.status_code == 401
-            if needs_key and key:
-                client.headers = {b"authorization": b"Bearer " + key.encode()}
-                reply = client.get("/v1/models")
+def _ask(url: str, settings: ConnectSettings, name: str | None) -> Endpoint:
+    with client_for(url, settings) as client:
+        keyless = client.build_request("GET", "/v1/models", timeout=30)
+        keyless.headers.pop("authorization", None)
+        needs_key = client.send(keyless).status_code == 401
+        if (listed := client.get("/v1/models")).status_code == 503:
+            raise CommandError(f"the server at {url} is not ready: try again once it has loaded its model")
+        try:
+            models = checked(listed).json()["data"]
+            if not name and "status" in models[0]:
+                names = ", ".join(each["id"] for each in models)
+                raise CommandError(f"the server has several models: give --model, with one of {names}")
             # This has a router load the model, and only a load tells it the context.
-            props = (
-                client.get("/props", params={"model": name} if name else {}, timeout=None)
-                if reply.is_success
-                else reply
-            )
-            if name:
-                reply = client.get(f"/v1/models/{quote(name)}") if props.is_success else props
-    except httpx.HTTPError as error:
-        if "CERTIFICATE_VERIFY_FAILED" in str(error):
-            advice = "if it is self-signed, point SSL_CERT_FILE at a copy of it"
-            raise CommandError(f"the certificate of {url} is not trusted ({error}): {advice}") from None
-        raise CommandError(f"no server answers at {url} ({error}): start `forerun serve`, or give --url") from None
-    if reply.status_code == 401:
-        raise CommandError(f"the server refused the key, or there is none: give --api-key, or set {KEY_VARIABLE}")
-    if reply.status_code == 503:
-        raise CommandError(f"the server at {url} is not ready: try again once it has loaded its model")
-    try:
-        if reply.is_error:
-            raise CommandError(f"the server at {url} refused: {reply.json()['error']['message']}")
-        model = reply.json() if name else reply.json()["data"][0]
-        if "status" in model and not name:
-            names = ", ".join(each["id"] for each in reply.json()["data"])
-            raise CommandError(f"the server has several models: give --model, with one of {names}")
-        if props.is_success and props.json().get("total_slots") == 0:
-            raise CommandError(f"{model['id']} only embeds or ranks, and cannot write text for an agent")
-        reads_images = props.is_success and props.json()["modalities"]["vision"]
-        thinks = props.is_success and props.json().get("chat_thinks", False)
-        return Endpoint(url, str(model["id"]), int(model["context_length"]), needs_key, reads_images, thinks)
-    except (ValueError, LookupError, TypeError):
-        raise CommandError(f"{url} is not a Forerun server: /v1/models names no model and context") from None
+            props = checked(client.get("/props", params={"model": name} if name else {})).json()
+            model = checked(client.get(f"/v1/models/{quote(name)}")).json() if name else models[0]
+            if props.get("total_slots") == 0:
+                raise CommandError(f"{model['id']} only embeds or ranks, and cannot write text for an agent")
+            abilities = props["modalities"]["vision"], props.get("chat_thinks", False)
+            return Endpoint(url, str(model["id"]), int(model["context_length"]), needs_key, *abilities)
+        except (ValueError, LookupError, TypeError):
+            raise CommandError(f"{url} is not a Forerun server: /v1/models names no model and context") from None
 
 
 def _tell(text: str) -> None:

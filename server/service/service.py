@@ -8,6 +8,7 @@ from functools import partial
 from importlib.metadata import version
 from typing import Self
 
+from server import confined
 from server.chat.format import ChatFormat
 from server.chat.prompt.prompter import Prompt
 from server.chat.reply.decoder import Promises, ReplyDecoder
@@ -124,7 +125,7 @@ class Service(Served):
     def forget(self, owner: str) -> None:
         """Drop the messages, schemas and replies that are kept for an owner's next requests."""
         self.chat.forget(owner)
-        self._checker.forget()
+        confined.end_idle()
         self._foresight.forget(owner)
 
     async def render(self, request: GenerationRequest) -> Prompt:

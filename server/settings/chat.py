@@ -53,4 +53,4 @@ class ChatSettings(Settings):
     max_schema_depth: int = setting(64, "The deepest nesting of objects and arrays in a JSON schema.", ge=1, le=100)
     max_grammar_bytes: int = setting(2**20, "The largest grammar or schema, or all tools' schemas together.", ge=1)
     max_grammar_seconds: float = setting(10.0, "The longest that a request's grammar may take to compile.", gt=0)
-    max_check_seconds: float = setting(2.0, "The longest that checking a reply against its schema may take.", gt=0)
+    max_check_seconds: float = setting(2.0, "The CPU time that checking a reply against its schema may take.", gt=0)

@@ -34,9 +34,8 @@ def log_ending(job: Job, how: str) -> None:
     line = (
         "Slot {slot} {outcome}: reused {reused}, read {read} at {read_per_second}/s, "
         "wrote {written} at {written_per_second}/s, kept {kept} of {drafted} drafted"
-        + ", overruled {overruled}"
-        * bool(fields["overruled"])
     ).format(**fields)
+    line += f", overruled {fields['overruled']}" if fields["overruled"] else ""
     logger.info("%s.%s", line, job.reuse and f" {job.reuse}", extra={**job.tag, "fields": fields})
 
 

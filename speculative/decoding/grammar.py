@@ -5,7 +5,6 @@ spelled out.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -33,7 +32,6 @@ _MOST_KEYS = 64
 _LIMITS = LLParserLimits(
     verbose_errors=False, max_items_in_row=20_000, step_max_items=500_000, step_lexer_fuel=2_000_000
 )
-_TRIAL_LIMITS = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
 
 
 def tokenize_continuation(vocabulary: Vocabulary, text: str, *, parse_special: bool = False) -> list[int]:
@@ -43,19 +41,6 @@ def tokenize_continuation(vocabulary: Vocabulary, text: str, *, parse_special: b
         # Nothing is put in front. And byte-level vocabularies would split `_name` after the lead-in.
         return vocabulary.tokenize(text, parse_special=parse_special)
     return vocabulary.tokenize(_LEAD_IN + text, parse_special=parse_special)[lead_in:]
-
-
-def find_fault(lark: str) -> str:
-    """Why a grammar cannot be compiled, or cannot take its first step; or nothing."""
-    matcher = LLMatcher(_bytes_tokenizer(), lark, log_level=0, limits=_TRIAL_LIMITS)
-    if not matcher.is_error():
-        matcher.compute_bitmask()
-    return _first_line(matcher.get_error())
-
-
-@cache
-def _bytes_tokenizer() -> LLTokenizer:
-    return LLTokenizer("byte")
 
 
 class GrammarCompiler:

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field, replace
 from speculative.drafters.base import GoesOn, Guess, ModelDrafter, always
 from speculative.drafters.materials import Materials
 from speculative.drafters.model_guess import DraftLimits, Leaders, unlikely_for_all
-from speculative.drafters.translation import UNSETTLED, Continuation, Translation, translation_between
+from speculative.drafters.translation import Continuation, Translation, translation_between
 from speculative.errors import LoadError
 from speculative.llama.context import Context
 from speculative.llama.vocabulary import Vocabulary
-from speculative.prefix import common_prefix
+from speculative.prefix import UNSETTLED, common_prefix
 from speculative.sequence import Blob, Sequence
 from speculative.target import Span
 

@@ -10,6 +10,7 @@ from speculative.drafters.base import Guess
 from speculative.drafters.model_guess import DraftLimits, Leaders
 from speculative.drafters.text.spelling import Spelling
 from speculative.llama.vocabulary import Vocabulary
+from speculative.prefix import UNSETTLED
 from speculative.tiles import text_only
 
 # llama-server's tolerances: sizes differ by padding, and the first ids by their special tokens.
@@ -17,8 +18,6 @@ _SIZE_TOLERANCE = 128
 _FIRST_COMPARED = 5
 # Attention parks on a text's first tokens, so a window keeps them.
 _SINKS = 4
-# Text that is appended can change how so many of the last tokens are split.
-UNSETTLED = 4
 # A line of one word after a control token, as templates name a speaker.
 _ROLE = re.compile(rb"\A\s*\w{1,12}(\n+|\Z)")
 

@@ -10,12 +10,11 @@ from speculative.decoding.sampling import SamplingDecoder
 from speculative.engine.engine import Engine
 from speculative.engine.work import Outcome, Work
 from speculative.errors import MemoryFullError
+from speculative.prefix import UNSETTLED
 from speculative.sequence import DraftHints, token_ids
 from speculative.settings.sampling_params import SamplingParams
 from speculative.tiles import Image, text_only
 
-# Text that is appended to a prompt can change how so many of its last tokens are split.
-_UNSETTLED = 4
 # To read fewer tokens again costs less than a checkpoint.
 _WORTH_A_CHECKPOINT = 16
 
@@ -69,7 +68,7 @@ def run_steps(
     try:
         reused = engine.begin(sequence, tokens, decoder, hints, images=images)
         # Where the next prompt may part from this one, for a model that cannot simply go back there.
-        mark = len(tokens) - _UNSETTLED
+        mark = len(tokens) - UNSETTLED
         if not engine.traits.needs_checkpoints or mark - reused < _WORTH_A_CHECKPOINT:
             mark = 0
         while sequence.decoder is not None:

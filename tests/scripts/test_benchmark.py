@@ -22,3 +22,12 @@ def test_the_deep_prompt_is_sampled_and_has_its_whole_length(tmp_path):
     [[turn]] = [case.turns for case in load_cases("sampled", tmp_path)]
     assert turn.temperature == 0.7
     assert len(turn.prompt) > SCRIPT["DEEP_CHARACTERS"]
+
+
+def test_a_part_that_fails_is_named_and_leaves_the_chart_alone(tmp_path, monkeypatch):
+    monkeypatch.setitem(SCRIPT["main"].__globals__, "RESULTS", tmp_path)
+    monkeypatch.setattr("sys.argv", ["benchmark.py", "--llama-server", "absent"])
+    monkeypatch.setattr("subprocess.call", lambda command: command[-1].name == "deep.json")
+
+    with pytest.raises(SystemExit, match=r"These parts failed: deep$"):
+        SCRIPT["main"]()

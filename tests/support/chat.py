@@ -26,6 +26,8 @@ USER_DEFINED = ["<think>", "</think>", "<tool_call>", "</tool_call>", '<|"|>', "
 MERGES = ['{ "', '" :', '" ,', '" }', "} }", "< /", "= f", "> Ċ", "Ċ Ċ", 'Ġ "', "n a", "m e", "na me", "Ġ Ġ"]
 STRING = {"type": "string"}
 GREEDY = SamplingParams(temperature=0)
+# Hypothesis draws words from the source, so a real word could stand in a call too.
+_RESULT = "zqresult"
 
 
 def write_vocabulary(path, *, add_bos=False):
@@ -174,14 +176,14 @@ def sent_back(reply):
 
 def written_reply(chat, tools, message):
     """An assistant's calls as the template renders them, which is how the model has learnt to write them."""
-    results = [result("done", index) for index in range(len(message.tool_calls))]
+    results = [result(_RESULT, index) for index in range(len(message.tool_calls))]
     prepared = chat.prepare(request(user("zq"), message, *results, tools=tools))
     dialect, rendered = prepared.setup.shape.dialect, prepared.text.partition("zq")[2]
     text = rendered[rendered.index(dialect.tag) if dialect.inline else dialect.opener.regex.search(rendered).start() :]
-    text = text.replace("[TOOL_RESULTS]", "done")
+    text = text.replace("[TOOL_RESULTS]", _RESULT)
     ends = (dialect.end or dialect.close).text.split()
     if ends and not ends[-1].endswith("}"):
-        before_result = text[: text.index("done")]
+        before_result = text[: text.index(_RESULT)]
         end = ends[-1] if ends[-1] in before_result else ends[-1][-12:]
         return text[: before_result.rindex(end) + len(end)]
-    return text[: text.rindex("}", 0, text.index("done")) + 1]
+    return text[: text.rindex("}", 0, text.index(_RESULT)) + 1]

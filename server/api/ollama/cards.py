@@ -22,6 +22,8 @@ Json = dict[str, Any]
 
 # Ollama's own "for ever" is some 290 years.
 _FOR_EVER = datetime(2300, 1, 1, tzinfo=UTC).timestamp()
+# A Jinja comment. Continue sends a suffix only if the template names the variable that Ollama has for it.
+_CAN_INFILL = "{# It takes a .Suffix #}"
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def shown(path: Path, settings: ServerSettings, context: int, writer: Writer | N
     return {
         "modelfile": f"FROM {path}\n",
         "parameters": "\n".join(f"{name:<30} {json.dumps(value)}" for name, value in parameters),
-        "template": writer.template if writer else "",
+        "template": _CAN_INFILL * writer.infills + writer.template if writer else "",
         **({"system": settings.system_prompt} if settings.system_prompt else {}),
         "details": _details(facts),
         "model_info": info,

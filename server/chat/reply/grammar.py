@@ -1,14 +1,14 @@
 """The grammar of a whole reply: an optional thought, then calls or a formatted answer."""
 
 import logging
-import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from server.chat.dialects import Dialect, Thinking
 from server.chat.syntax.arguments.base import to_json
 from server.chat.syntax.frames import SPACE, escape
+from server.chat.syntax.grammars.effort import check_cost, stop_if_late, time_limit
 from server.chat.syntax.grammars.gbnf import translate_gbnf
 from server.chat.syntax.grammars.lark import Lark, literal, pattern
 from server.chat.syntax.grammars.schema import Schema, reduce_schema
@@ -39,18 +39,24 @@ class ReplyGrammar:
     schemas: Mapping[str, Schema]
 
 
-def compile_reply(compiler: GrammarCompiler, rules: ReplyRules, deadline: float) -> ReplyGrammar:
+def compile_reply(compiler: GrammarCompiler, rules: ReplyRules, seconds: float) -> ReplyGrammar:
     """A tool that is too large to compile keeps only its names and types. Such a format raises `GrammarError`."""
-    schemas = {name: tool_schema(parameters) for name, parameters in rules.tools.items()}
-    try:
-        lark, loosened, keys = _reply(rules, schemas, deadline)
-        start = compiler.compile(lark, keys)
-    except GrammarError:
-        if not schemas:
-            raise
-        schemas = {name: _workable(compiler, rules, name, schema, deadline) for name, schema in schemas.items()}
-        lark, loosened, keys = _reply(rules, schemas, deadline)
-        start = compiler.compile(lark, keys)
+
+    def compiled(rules: ReplyRules, schemas: Mapping[str, Schema]) -> tuple[Matcher, dict[str, set[str]]]:
+        lark, loosened, keys = _reply(rules, schemas)
+        # The real compile takes as long again.
+        check_cost(lark, seconds / 2)
+        return compiler.compile(lark, keys), loosened
+
+    with time_limit(seconds):
+        schemas = {name: tool_schema(parameters) for name, parameters in rules.tools.items()}
+        try:
+            start, loosened = compiled(rules, schemas)
+        except GrammarError:
+            if not schemas:
+                raise
+            schemas = {name: _workable(compiled, rules, name, schema) for name, schema in schemas.items()}
+            start, loosened = compiled(rules, schemas)
     for subject, keywords in loosened.items():
         if keywords:
             logger.info("The grammar of %s does not hold in full: %s", subject, ", ".join(sorted(keywords)))
@@ -64,24 +70,23 @@ def tool_schema(parameters: Mapping[str, Any]) -> Schema:
     return schema
 
 
-def _workable(compiler: GrammarCompiler, rules: ReplyRules, name: str, schema: Schema, deadline: float) -> Schema:
+def _workable(
+    compiled: Callable[[ReplyRules, Mapping[str, Schema]], object], rules: ReplyRules, name: str, schema: Schema
+) -> Schema:
     alone = replace(rules, output_format=None, thinking=None)
     for candidate in (schema, reduce_schema(rules.tools[name], types_only=True, lenient=True)):
-        if time.monotonic() > deadline:
-            raise GrammarError("it took too long")
+        stop_if_late()
         try:
-            compiler.compile(_reply(alone, {name: candidate}, deadline)[0])
+            compiled(alone, {name: candidate})
         except GrammarError:
             continue
         return candidate
     return Schema({"type": "object"}, {}, frozenset({"everything"}))
 
 
-def _reply(
-    rules: ReplyRules, schemas: Mapping[str, Schema], deadline: float
-) -> tuple[str, dict[str, set[str]], list[str]]:
+def _reply(rules: ReplyRules, schemas: Mapping[str, Schema]) -> tuple[str, dict[str, set[str]], list[str]]:
     """The grammar, what it does not enforce, and the keys that a formatted answer must have."""
-    lark, thinking = Lark(deadline), rules.thinking
+    lark, thinking = Lark(), rules.thinking
     loosened = {f"the tool {name!r}": {*schema.loosened, *schema.faults} for name, schema in schemas.items()}
     bodies = []
     keys: list[str] = []

@@ -2,9 +2,6 @@
 
 import hashlib
 import json
-import threading
-import time
-from concurrent.futures import Future
 
 from server.chat.recent import Recent
 from server.chat.reply.grammar import ReplyGrammar, ReplyRules, compile_reply
@@ -18,7 +15,6 @@ from speculative.internal import GrammarCompiler, GrammarError
 # In bytes of source. A compiled grammar takes some tens of times that, and never very little.
 _CAPACITY = 2**22
 _ENTRY_OVERHEAD = 2**16
-_MAX_COMPILES = 4
 
 
 class Grammars:
@@ -28,7 +24,6 @@ class Grammars:
         # Making it holds the GIL for up to a second, which must not happen while streams are running.
         self._compiler = GrammarCompiler(vocabulary, hidden) if vocabulary.end_tokens else None
         self._settings = settings
-        self._compiles = threading.Semaphore(_MAX_COMPILES)
         self.compiled: Recent[ReplyGrammar] = Recent(_CAPACITY)
 
     def get(self, rules: ReplyRules, scope: str) -> ReplyGrammar:
@@ -51,31 +46,14 @@ class Grammars:
             if len(source) > self._settings.max_grammar_bytes:
                 raise GrammarError(f"it is over {self._settings.max_grammar_bytes} bytes (see --max-grammar-bytes)")
             key = scope, hashlib.sha256(source).digest()
-            return self.compiled.get(key, len(source) + _ENTRY_OVERHEAD, lambda: self._compile_in_time(rules))
+            return self.compiled.get(key, len(source) + _ENTRY_OVERHEAD, lambda: self._compile(rules))
         except GrammarError as error:
             raise RequestError(f"Cannot make a grammar from `{param}`: {error}.", param=param) from None
 
-    def _compile_in_time(self, rules: ReplyRules) -> ReplyGrammar:
-        """A compile cannot be interrupted, so a late one is left to run into llguidance's own bounds on work."""
-        if not (compiler := self._compiler):
+    def _compile(self, rules: ReplyRules) -> ReplyGrammar:
+        if not self._compiler:
             raise GrammarError("the model has no end token")
-        seconds = self._settings.max_grammar_seconds
-        if not self._compiles.acquire(timeout=seconds):
-            raise RequestError("Too many grammars are being compiled. Try again soon.", status=429, code="queue_full")
-        result: Future[ReplyGrammar] = Future()
-
-        def run() -> None:
-            try:
-                result.set_result(compile_reply(compiler, rules, time.monotonic() + seconds))
-            except RecursionError:
-                result.set_exception(GrammarError("it is nested too deeply"))
-            except BaseException as error:
-                result.set_exception(error)
-            finally:
-                self._compiles.release()
-
-        threading.Thread(target=run, name="grammar", daemon=True).start()
         try:
-            return result.result(seconds)
-        except TimeoutError:
-            raise GrammarError(f"it took over {seconds:g} seconds to compile (see --max-grammar-seconds)") from None
+            return compile_reply(self._compiler, rules, self._settings.max_grammar_seconds)
+        except RecursionError:
+            raise GrammarError("it is nested too deeply") from None

@@ -1,15 +1,12 @@
-"""The program that validates. It reads a question a line, and answers each with a line.
+"""The program that validates.
 
-A schema can make validation take exponential time, or overflow a native stack. So it runs in a process of its own,
-which ends itself when its time is up. It imports next to nothing, and so starts quickly.
+A schema can make validation take exponential time, or overflow a native stack. So it is confined to a process of its
+own. It imports next to nothing, and so starts quickly.
 """
 
-import faulthandler
 import json
 import math
 import re
-import signal
-import sys
 from collections import Counter
 from functools import lru_cache, partial
 from itertools import product
@@ -18,6 +15,7 @@ from typing import Any, NoReturn
 import jsonschema_rs
 import regex
 
+from server import confined
 from server.chat.syntax.grammars.formats import FORMATS
 
 # A schema is read as the newest draft that it fits, because clients mix them, whatever `$schema` says.
@@ -158,17 +156,9 @@ _LOOSE: dict[str, Any] = {"pattern": _LoosePattern}
 _FORMATS: dict[str, Any] = {name: partial(_has_format, name) for name in FORMATS}
 
 
-def main() -> None:
-    # A terminal interrupts the whole process group. This one ends when the server closes its input.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    print(flush=True)
-    for line in sys.stdin:
-        seconds, scope, schemas, text = json.loads(line)
-        faulthandler.dump_traceback_later(seconds, exit=True)
-        faults = [schema_fault(scope, each) if text is None else reply_fault(scope, each, text) for each in schemas]
-        faulthandler.cancel_dump_traceback_later()
-        print(json.dumps(faults), flush=True)
+def faults(scope: str, schemas: list[str], text: str | None) -> list[str]:
+    return [schema_fault(scope, each) if text is None else reply_fault(scope, each, text) for each in schemas]
 
 
 if __name__ == "__main__":
-    main()
+    confined.answer(faults)

@@ -3,7 +3,6 @@
 import json
 import logging
 import random
-import threading
 from dataclasses import replace
 
 import jsonschema
@@ -14,7 +13,6 @@ from server.chat.dialects import GENERIC
 from server.chat.dialects.hermes import HERMES
 from server.chat.dialects.qwen import QWEN_XML
 from server.chat.format import ChatFormat
-from server.chat.reply import grammar_cache
 from server.errors import RequestError
 from server.request import GenerationRequest, Message, OutputFormat, Scope
 from server.settings.chat import ChatSettings
@@ -186,17 +184,6 @@ def test_limits_name_their_flags(chat):
         limited.render(request(tools=[tool({"p": nested(4)})]))
     with pytest.raises(RequestError, match="--max-grammar-bytes"):
         formatted(limited, grammar=f'root ::= "{"a" * 500}"')
-
-
-def test_a_compile_that_is_late_is_refused_and_late_ones_do_not_pile_up(vocabulary, monkeypatch):
-    released = threading.Event()
-    monkeypatch.setattr(grammar_cache, "compile_reply", lambda *_: released.wait())
-    hasty = chat_format(vocabulary, max_grammar_seconds=0.01)
-
-    for cause in ["--max-grammar-seconds"] * 4 + ["Too many"]:
-        with pytest.raises(RequestError, match=cause):
-            formatted(hasty, schema={})
-    released.set()
 
 
 def test_a_grammar_is_compiled_once_for_each_owner(chat):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from server.chat.syntax.grammars.characters import raw
 from server.chat.syntax.grammars.gbnf_lexing import parts_to_split
 from server.chat.syntax.grammars.gbnf_syntax import Part, parse_gbnf
-from server.chat.syntax.grammars.lark import MAX_OPTIONAL_ITEMS, Lark, pattern
+from server.chat.syntax.grammars.lark import Lark, pattern
 from speculative.internal import GrammarError
 
 MAX_DEPTH = 200
@@ -40,7 +40,6 @@ def translate_gbnf(lark: Lark, source: str) -> str:
 def _needed(rules: dict[str, Part]) -> tuple[dict[str, Part], set[str]]:
     """The rules that `root` needs, and the names of those that lead to a recursion."""
     heights: dict[str, int] = {}
-    optional: dict[str, int] = {}
     recursive: set[str] = set()
 
     def visit(name: str, depth: int) -> None:
@@ -55,29 +54,12 @@ def _needed(rules: dict[str, Part]) -> tuple[dict[str, Part], set[str]]:
         # A rule that is still being visited has no height yet.
         if any(other in recursive or not heights[other] for other in used):
             recursive.add(name)
-        optional[name] = _optional_items(rules[name], optional)
         heights[name] = 1 + max((heights[other] for other in used), default=0)
         if heights[name] > MAX_DEPTH:
             raise GrammarError(f"its rules are nested over {MAX_DEPTH} deep")
 
     visit("root", 0)
     return {name: rules[name] for name in heights}, recursive
-
-
-def _optional_items(part: Part, of_rules: dict[str, int]) -> int:
-    """How many items are left out when a part is empty, or 0 if it cannot be. Raises GrammarError for too many."""
-    if part.kind == "name":
-        return of_rules.get(part.name, 0)
-    if part.kind == "text":
-        return int(not part.sets)
-    inner = [_optional_items(child, of_rules) for child in part.children]
-    if part.kind == "repeat":
-        return inner[0] or int(not part.fewest)
-    if part.kind == "choice":
-        return max(inner, default=1)
-    if sum(inner) > MAX_OPTIONAL_ITEMS:
-        raise GrammarError(f"one sequence has over {MAX_OPTIONAL_ITEMS} optional items")
-    return max(sum(inner), 1) if all(inner) else 0
 
 
 def _names_in(part: Part) -> Iterator[str]:

@@ -3,21 +3,18 @@
 Its lexer takes the longest match and never backs up. So white space always belongs to the start of a terminal.
 """
 
-import math
 import re
-import time
 from collections.abc import Sequence
 
 from llguidance import regex_to_lark
 
 from server.chat.syntax.frames import SPACE, escape
+from server.chat.syntax.grammars.effort import is_workable, stop_if_late
 from server.chat.syntax.markers import valid_text
-from speculative.internal import GrammarError, find_fault
+from speculative.internal import GrammarError
 
 ANY_TEXT = "(?s:.*)"
 _MAX_CHARACTERS = 2**24
-# In one terminal. llguidance's time and memory grow with their square, and none of its own limits stops that.
-MAX_OPTIONAL_ITEMS = 5000
 # llguidance follows rules by recursion, on a stack that it does not guard.
 _MAX_DEPTH = 800
 _NAME = re.compile(r"/(?:[^/\\]++|\\.)*+/|\b([rR]\d+)")
@@ -26,8 +23,7 @@ _NAME = re.compile(r"/(?:[^/\\]++|\\.)*+/|\b([rR]\d+)")
 class Lark:
     """Each method returns an expression to use in a rule. Equal definitions are made once."""
 
-    def __init__(self, deadline: float = math.inf) -> None:
-        self._deadline = deadline
+    def __init__(self) -> None:
         self._bodies: dict[str, str] = {}
         self._size = 0
         self._names: dict[tuple[str, bool], str] = {}
@@ -46,8 +42,7 @@ class Lark:
         self._size += characters
         if self._size > _MAX_CHARACTERS:
             raise GrammarError(f"it grows to over {_MAX_CHARACTERS} characters")
-        if time.monotonic() > self._deadline:
-            raise GrammarError("it took too long to compile (see --max-grammar-seconds)")
+        stop_if_late()
 
     def define(self, name: str, body: str) -> None:
         self.spend(len(body))
@@ -68,7 +63,7 @@ class Lark:
     def can_match(self, terminal: str) -> bool:
         """For a terminal that uses no names."""
         self.spend(len(terminal))
-        return not find_fault(f"start: TEXT\nTEXT: {terminal}")
+        return is_workable(f"start: TEXT\nTEXT: {terminal}")
 
     def text_before(self, close: str, conditions: Sequence[str] = (), *, before: str = "", after: str = "") -> str:
         return self.terminal(text_before(close, conditions, before=before, after=after))

@@ -5,10 +5,10 @@ from decimal import Decimal
 from functools import lru_cache
 
 from server.chat.syntax.frames import escape
+from server.chat.syntax.grammars.effort import is_workable
 from server.chat.syntax.grammars.lark import Lark, pattern
 from server.chat.syntax.grammars.nodes import FEW_VALUES, Node, listed_values
 from server.chat.syntax.grammars.ranges import NO_POINT, Range, numbers_in
-from speculative.internal import find_fault
 
 _ANY_NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
 _FEW_PLACES = 3
@@ -84,4 +84,4 @@ def _numbers(span: Range, places: int | None) -> str:
 
 @lru_cache(maxsize=256)
 def _is_workable(rule: str) -> bool:
-    return not find_fault(f"start: {rule}")
+    return is_workable(f"start: {rule}")

@@ -6,16 +6,17 @@ spelling. What a grammar cannot look at, such as a look-ahead, is taken to hold,
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
 import regex
 
 from server.chat.syntax.grammars.characters import EVERY, Characters, Spelling, complement, one, union
-from server.chat.syntax.grammars.lark import MAX_OPTIONAL_ITEMS
+from server.chat.syntax.grammars.effort import stop_if_late
 
 _MAX_GROUP_DEPTH = 20
+# One `\w` takes 14,000 of these.
+_MAX_CHARACTERS = 2**20
 _ESCAPE = r"\\(?:[pP]\{[^}]*\}|[pP]\w|[ux]\{[0-9a-fA-F]{1,6}\}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|k<\w+>|.)"
 _TOKEN = re.compile(
     rf"""(?P<open>\((?:\?(?:[:>]|P?<\w+>))?(?!\?))
@@ -51,17 +52,16 @@ class _Group:
 
 
 class _UnknownError(Exception):
-    """Syntax whose meaning is not sure."""
+    """Syntax whose meaning is not sure, or a pattern that grows too long."""
 
 
 @lru_cache(maxsize=256)
 def translate_pattern(search: str, spell: Spelling) -> Translation:
-    # Each of these characters can make one item optional.
-    if sum(map(search.count, "?*{|")) <= MAX_OPTIONAL_ITEMS:
-        translator = _Translator(search, spell)
-        with suppress(_UnknownError):
-            return Translation(translator.write(translator.parse(), first=True, last=True), translator.exact)
-    return Translation(f"{spell(EVERY)}*", exact=False)
+    translator = _Translator(search, spell)
+    try:
+        return Translation(translator.write(translator.parse(), first=True, last=True), translator.exact)
+    except _UnknownError:
+        return Translation(f"{spell(EVERY)}*", exact=False)
 
 
 class _Translator:
@@ -69,11 +69,13 @@ class _Translator:
         self._tokens = _TOKEN.finditer(search)
         self._spell = spell
         self._anything = f"(?:{spell(EVERY)}*)"
+        self._written = 0
         self.exact = True
 
     def parse(self, depth: int = 0) -> _Group:
         group = _Group([[]])
         for token in self._tokens:
+            stop_if_late()
             items = group.choices[-1]
             if token[0] == ")" and depth:
                 return group
@@ -87,7 +89,7 @@ class _Translator:
                 self.parse(depth + 1)
                 items.append(self._unseen(""))
             else:
-                items.append(self._atom(token))
+                items.append(self._counted(self._atom(token)))
         if depth:
             raise _UnknownError
         return group
@@ -104,6 +106,7 @@ class _Translator:
                     continue
                 self.exact &= starts if item == _START else ends if item == _END else True
                 before, after = starts and item != _START, ends and item != _END
+                self._counted(self._anything * (before + after))
                 written.append(self._anything * before + item * (item not in (_START, _END)) + self._anything * after)
             choices.append("".join(written))
         return f"(?:{'|'.join(choices)})"
@@ -121,6 +124,12 @@ class _Translator:
         if text in ("(", ")", "[") or token.lastgroup:
             raise _UnknownError
         return self._spell(complement(one("\n"))) if text == "." else self._either(_characters, text)
+
+    def _counted(self, written: str) -> str:
+        self._written += len(written)
+        if self._written > _MAX_CHARACTERS:
+            raise _UnknownError
+        return written
 
     def _either(self, read: Callable[[str, bool], Characters], text: str) -> str:
         return self._spell(union([*read(text, False), *read(text, True)]))

@@ -6,11 +6,11 @@ from functools import lru_cache
 
 from server.chat.syntax.frames import escape
 from server.chat.syntax.grammars.characters import EVERY, Spelling, in_json, one, raw
+from server.chat.syntax.grammars.effort import is_workable
 from server.chat.syntax.grammars.lark import all_of
 from server.chat.syntax.grammars.nodes import FEW_VALUES, Node, listed_values
 from server.chat.syntax.grammars.patterns import translate_pattern
 from server.chat.syntax.markers import valid_text
-from speculative.internal import find_fault
 
 # While it counts raw characters, llguidance must work out a new mask for each token, at milliseconds each.
 _MAX_COUNTED: dict[Spelling, int] = {raw: 256, in_json: 2**20}
@@ -60,4 +60,4 @@ def _spelled(character: str, spell: Spelling) -> str:
 @lru_cache(maxsize=256)
 def _is_workable(*conditions: str) -> bool:
     """Conditions that no text meets, or that are too complex, would otherwise fail in the middle of a reply."""
-    return not find_fault(f'start: TEXT\nTEXT: "<" ({all_of(conditions)}) ">"')
+    return is_workable(f'start: TEXT\nTEXT: "<" ({all_of(conditions)}) ">"')

@@ -214,7 +214,9 @@ def test_a_suffix_is_filled_in_as_on_v1_completions(models, tmp_path):
             client_of(server).generate("m", "def f(", "):", options={"temperature": 0, "num_predict": 8}).response
             == expected
         )
-        assert "insert" in client_of(server).show("m").capabilities
+        shown = client_of(server).show("m")
+        assert "insert" in shown.capabilities
+        assert ".Suffix" in shown.template
 
 
 def test_embeddings_cut_long_texts_unless_they_are_told_not_to():
