@@ -4,6 +4,7 @@ import contextlib
 import io
 import re
 import shlex
+import tomllib
 from functools import cache
 
 import pytest
@@ -121,3 +122,9 @@ def test_flags_and_make_targets_exist(page):
         assert flags - OTHER_PROGRAMS.union(*commands().values()) == set()
     targets = {target for piece in code(page) for target in re.findall(r"^make ([a-z][\w-]*)", piece)}
     assert targets - set(re.findall(r"^([\w-]+):", text_of(ROOT / "Makefile"), re.MULTILINE)) == set()
+
+
+def test_each_chosen_difference_from_llama_server_is_stated():
+    choices = tomllib.loads(text_of(ROOT / "tests/slow/peer/differences.toml"))["choice"]
+    places = [choice["manual"] for choice in choices]
+    assert [words for page, words in places if words not in " ".join(text_of(ROOT / "docs" / page).split())] == []

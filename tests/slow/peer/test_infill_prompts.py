@@ -21,7 +21,8 @@ BODIES = [
 
 
 async def prompts(launcher, program, flags):
-    async with launch(launcher, StartedSide(program, program, ("-t", "1", *flags)), 4096) as server:
+    # llama-server gives other files only what a batch leaves of the model's 2,048 tokens.
+    async with launch(launcher, StartedSide(program, program, ("-t", "1", "-b", "512", *flags)), 4096) as server:
         with client_for(server.url) as http:
             replies = [http.post("/infill", json=body | {"n_predict": 1}).json() for body in BODIES]
     return [(reply["prompt"], reply["tokens_evaluated"]) for reply in replies]

@@ -57,12 +57,6 @@ def test_each_of_the_peers_files_is_run_or_has_a_reason(suite):
     assert sorted(found) == sorted([*LIST["passing"], *LIST["not_run"]])
 
 
-def test_the_manual_states_each_choice():
-    for group in LIST["choice"]:
-        page, words = group["manual"]
-        assert words in " ".join((ROOT / "docs" / page).read_text().split())
-
-
 @pytest.mark.parametrize("file", LIST["passing"])
 def test_the_peers_tests_fail_only_where_the_list_says(suite, tmp_path, file):
     assert_isolated()
