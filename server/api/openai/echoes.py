@@ -27,13 +27,8 @@ def generation_settings(service: Service, request: GenerationRequest | None = No
 
 async def echoes(service: Service, requests: list[GenerationRequest], submission: Submission) -> list[dict[str, Any]]:
     """One for each prompt, which is spelled out as the model reads it."""
-    piece = service.engine.vocabulary.piece
-
-    def spell() -> list[str]:
-        return [b"".join(map(piece, tokens)).decode(errors="replace") for tokens in submission.prompts]
-
     try:
-        prompts = await service.threads.run(spell)
+        prompts = await service.threads.run(lambda: list(map(service.vocabulary.detokenize, submission.prompts)))
     except BaseException:
         submission.cancel()
         raise

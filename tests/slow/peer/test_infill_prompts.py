@@ -25,7 +25,8 @@ async def prompts(launcher, program, flags):
     async with launch(launcher, StartedSide(program, program, ("-t", "1", "-b", "512", *flags)), 4096) as server:
         with client_for(server.url) as http:
             replies = [http.post("/infill", json=body | {"n_predict": 1}).json() for body in BODIES]
-    return [(reply["prompt"], reply["tokens_evaluated"]) for reply in replies]
+    # llama-server's echo hides the space that SentencePiece puts first, though the model reads it.
+    return [(reply["prompt"].removeprefix(" "), reply["tokens_evaluated"]) for reply in replies]
 
 
 @pytest.mark.skipif("LLAMA_SERVER" not in os.environ, reason="It needs llama-server.")
