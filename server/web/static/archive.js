@@ -1,6 +1,7 @@
 // The chats that this browser keeps, with their images. Web storage would hold only about 5 MB.
 
 const STORES = ["chats", "titles", "drafts"];
+const DRAFT_MILLISECONDS = 24 * 3600 * 1000;
 
 const done = (request, success = "success") =>
   new Promise((resolve, reject) => {
@@ -47,7 +48,13 @@ export const saveChat = (chat, title) =>
     titles.put({ id: chat.id, version: chat.version, title, at: Date.now() }, chat.id);
   });
 
-export const loadImages = async (tab) => (await read(({ drafts }) => drafts.get(tab))) ?? [];
+export const loadImages = async (tab) => (await read(({ drafts }) => drafts.get(tab)))?.images ?? [];
 
-/** Those of a message that is still being written. */
-export const saveImages = (tab, images) => change(({ drafts }) => (images.length ? drafts.put(images, tab) : drafts.delete(tab)));
+/** Those of a message that is still being written. A closed tab's can never be shown again, so old ones go. */
+export const saveImages = (tab, images) =>
+  change(async ({ drafts }) => {
+    for (const key of await done(drafts.getAllKeys())) {
+      if (key === tab || (await done(drafts.get(key))).at < Date.now() - DRAFT_MILLISECONDS) drafts.delete(key);
+    }
+    if (images.length) drafts.put({ images, at: Date.now() }, tab);
+  });

@@ -1,5 +1,7 @@
 """The page loses no conversation."""
 
+import time
+
 from playwright.sync_api import expect
 
 from tests.slow.page.browser import SLOW, ask, send
@@ -29,6 +31,22 @@ def test_a_large_photo_outlasts_a_reload_before_and_after_it_is_sent(visit):
     page.reload()
     expect(page.locator(".message")).to_have_text(["First", "Second"])
     expect(page.locator("#turns img")).to_have_js_property("naturalWidth", 8)
+
+
+def test_an_image_that_a_closed_tab_never_sent_is_deleted_after_a_day(visit):
+    page, _ = visit(routes=SEEING)
+    kept = "async (tab) => (await (await import('./static/archive.js')).loadImages(tab)).length"
+    attach(page, "photo.png", png("red"))
+    expect(page.locator("#attached img")).to_have_count(1)
+    tab = page.evaluate("JSON.parse(sessionStorage['forerun-tab'])")
+    assert page.evaluate(kept, tab) == 1
+
+    for hours, images in ((23, 1), (25, 0)):
+        page.evaluate("sessionStorage.clear()")
+        page.clock.set_fixed_time(time.time() + 3600 * hours)
+        page.reload()
+        ask(page, "Hi")
+        assert page.evaluate(kept, tab) == images
 
 
 def test_a_retry_that_fails_leaves_the_reply(visit):
