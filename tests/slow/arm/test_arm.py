@@ -17,6 +17,9 @@ from tests.support.servers import ROOT
 pytestmark = pytest.mark.timeout(3600)
 
 WORK = ROOT / "build" / "arm"
+ENGINE_TESTS = "tests/speculative/engine"
+# The random histories are too slow.
+ENGINE_FILES = sorted({path.name for path in (ROOT / ENGINE_TESTS).glob("test_*.py")} - {"test_random_histories.py"})
 TRIPLE = "aarch64-linux-gnu"
 # It has the dot-product instructions, and none of the later ones that the build must not use.
 QEMU = ("qemu-aarch64", "-cpu", "neoverse-n1", "-L", f"/usr/{TRIPLE}")
@@ -84,8 +87,9 @@ def test_a_real_model_answers(python, smollm):
     assert b"Paris" in python("-m", "server.cli.main", "generate", *flags, stdout=subprocess.PIPE).stdout
 
 
-def test_the_engines_tests_pass(python):
-    # Two start Python again, which takes an emulator that the system knows of. The random histories are too slow.
-    left_out = "a_script_that_leaves_it_early or a_server_whose_mapped_weights or random_histories"
-    chosen = ("-k", f"not ({left_out})", "-p", "tests.slow.gpu.offline", "tests/speculative/engine")
+@pytest.mark.parametrize("file", ENGINE_FILES)
+def test_the_engines_tests_pass(python, file):
+    # Two start Python again, which takes an emulator that the system knows of.
+    left_out = "a_script_that_leaves_it_early or a_server_whose_mapped_weights"
+    chosen = ("-k", f"not ({left_out})", "-p", "tests.slow.gpu.offline", f"{ENGINE_TESTS}/{file}")
     python("-m", "pytest", "-q", "--timeout=1200", *chosen)
