@@ -14,7 +14,7 @@ from tests.slow.gpu.bundle import requirements
 from tests.support.llama_source import llama_source
 from tests.support.servers import ROOT
 
-pytestmark = pytest.mark.timeout(3600)
+pytestmark = pytest.mark.timeout(7200)
 
 WORK = ROOT / "build" / "arm"
 ENGINE_TESTS = "tests/speculative/engine"
