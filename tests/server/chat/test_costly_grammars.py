@@ -37,8 +37,9 @@ def test_memory_ends_a_trial_that_has_all_the_time_it_wants():
         check_cost("start: TEXT\nTEXT: " + '"a"? ' * 100_000, 3600)
 
 
-def test_a_costly_pattern_is_left_to_the_check(vocabulary):
-    prepared = formatted(chat_format(vocabulary), schema={"type": "string", "pattern": f"^{'a?' * 20_000}$"})
+@pytest.mark.parametrize("items", [2000, 20_000], ids=["at its steps", "to compile"])
+def test_a_costly_pattern_is_left_to_the_check(vocabulary, items):
+    prepared = formatted(chat_format(vocabulary), schema={"type": "string", "pattern": f"^{'a?' * items}$"})
 
     assert play(prepared, '"b"').text == '"b"'
 

@@ -37,7 +37,7 @@ def stop_if_late() -> None:
 
 
 def is_workable(lark: str) -> bool:
-    """Whether a part of a grammar compiles quickly, and can take its first step."""
+    """Whether a part of a grammar compiles quickly, and can take its first steps."""
     stop_if_late()
     with suppress(confined.OverrunError):
         return bool(confined.ask(_TRIAL_COMPILER, _SECONDS_FOR_A_PART, lark))
