@@ -15,13 +15,16 @@ from server.bench.results import PREFIX, Measurement, Reply, TrialResult
 from server.bench.schedule import Stage, Trial
 from server.bench.sides import RunningSide, Side, StartedSide
 from server.bench.workloads import Case, Depth, Turn, request_body
+from server.settings.cache import CacheSettings
 
 # Touches the weights, and whatever a server sets up on its first schema. Like no real input.
 _WARM_UP = Case(
     "warm-up", "warm-up", (Turn("Count from one to thirty in words.", 24), Turn("Change a to b in x.txt.", 8, True))
 )
+# Forerun begins to copy its cache only after a pause, so a server is at rest only once it has been quiet for longer.
+_QUIET_SECONDS = CacheSettings.model_fields["cache_write_delay"].default + 0.5
 _SETTLE_SECONDS = 0.1
-_SETTLE_TRIES = 50
+_SETTLE_TRIES = 1200
 _QUIET_CORES = 0.15
 
 
@@ -171,10 +174,13 @@ async def _settle(contenders: Sequence[_Contender]) -> None:
     """Waits for work that outlasts a reply, such as saving a cache, so that it slows no other side."""
     if not any(contender.server for contender in contenders):
         return
+    busy_at = time.monotonic()
     for _ in range(_SETTLE_TRIES):
         before = _cpu_seconds(contenders)
         await asyncio.sleep(_SETTLE_SECONDS)
-        if _cpu_seconds(contenders) - before < _QUIET_CORES * _SETTLE_SECONDS:
+        if _cpu_seconds(contenders) - before >= _QUIET_CORES * _SETTLE_SECONDS:
+            busy_at = time.monotonic()
+        elif time.monotonic() - busy_at > _QUIET_SECONDS:
             return
 
 

@@ -25,24 +25,13 @@ _WRITTEN_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
 @pytest.fixture(scope="module")
-def peer(thinker):
+def peer(thinker, template):
     if not (binary := os.environ.get("LLAMA_SERVER")):
         pytest.skip("Set LLAMA_SERVER to a llama-server that was built from the pinned llama.cpp")
     with listen(["127.0.0.1"], 0) as (socket,):
         port = socket.getsockname()[1]
-    line = [
-        Path(binary).expanduser(),
-        "-m",
-        thinker,
-        "--port",
-        port,
-        "-t",
-        CORES,
-        "-c",
-        3072 * _AT_ONCE,
-        "-np",
-        _AT_ONCE,
-    ]
+    line = [Path(binary).expanduser(), "-m", thinker, "--chat-template-file", template, "--port", port]
+    line += ["-t", CORES, "-c", 3072 * _AT_ONCE, "-np", _AT_ONCE]
     child = subprocess.Popen(list(map(str, line)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
     def ready():
