@@ -49,6 +49,15 @@ def test_an_image_that_a_closed_tab_never_sent_is_deleted_after_a_day(visit):
         assert page.evaluate(kept, tab) == images
 
 
+def test_an_image_that_the_model_cannot_read_is_given_back_with_advice_for_the_page(visit):
+    page, _ = visit(routes=SEEING)
+    attach(page, "photo.png", png("red"))
+    expect(page.locator("#attached img")).to_have_count(1)
+    ask(page, "What is this?")
+    expect(page.locator(".reply").get_by_role("alert")).to_contain_text("choose a model that reads images")
+    expect(page.locator("#attached img")).to_have_count(1)
+
+
 def test_a_retry_that_fails_leaves_the_reply(visit):
     page, _ = visit("Good.")
     ask(page, "Hi")

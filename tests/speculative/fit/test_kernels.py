@@ -49,6 +49,12 @@ def test_weights_that_must_be_paged_are_not_repacked_and_keep_their_room():
     assert packed.spare_ram == packed.machine.free - packed.ram.total
 
 
+def test_the_scratch_of_each_thread_of_our_attention_is_counted():
+    few, many = (plan_for(DENSE, machine(ram_gib=256, **SETS), ctx_size=131072, threads=count) for count in (2, 64))
+
+    assert many.usage["CPU"].total - few.usage["CPU"].total > 62 * 2**20
+
+
 def test_sparse_attention_gets_a_cache_for_each_slot():
     plan = plan_for(replace(DENSE, architecture="minimax-m3"), machine(**SETS))
 
