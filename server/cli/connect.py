@@ -49,8 +49,10 @@ def _ask(url: str, settings: ConnectSettings, name: str | None) -> Endpoint:
     with client_for(url, settings) as client:
         keyless = client.build_request("GET", "/v1/models", timeout=30)
         keyless.headers.pop("authorization", None)
-        needs_key = client.send(keyless).status_code == 401
-        if (listed := client.get("/v1/models")).status_code == 503:
+        listed = client.send(keyless)
+        if needs_key := listed.status_code == 401:
+            listed = client.get("/v1/models", timeout=30)
+        if listed.status_code == 503:
             raise CommandError(f"the server at {url} is not ready: try again once it has loaded its model")
         try:
             models = checked(listed).json()["data"]

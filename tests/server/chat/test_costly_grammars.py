@@ -11,13 +11,9 @@ from server.chat.syntax.grammars.characters import in_json
 from server.chat.syntax.grammars.effort import check_cost
 from server.chat.syntax.grammars.patterns import translate_pattern
 from server.errors import ClientGoneError, RequestError
-from server.request import OutputFormat
 from speculative.internal import GrammarCompiler, GrammarError
-from tests.support.chat import chat_format, play, request
-
-
-def formatted(chat, **output_format):
-    return chat.prepare(request(output_format=OutputFormat(**output_format)))
+from tests.server.chat.test_grammars import formatted
+from tests.support.chat import chat_format, play
 
 
 @pytest.mark.parametrize("item", ['"a"? ', '"a"+ ', '("a"|"aa") '])

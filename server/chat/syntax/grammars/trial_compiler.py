@@ -14,7 +14,7 @@ _STEPS = 4
 
 def takes_first_steps(lark: str) -> bool:
     start = LLMatcher(_BYTES, lark, log_level=0, limits=_LIMITS)
-    # One of the two may only close the text at once.
+    # Either choice of bytes might close the text at once, but not both.
     return not start.is_error() and all(_walks(start.deep_copy(), choose) for choose in (min, max))
 
 
